@@ -1,0 +1,1 @@
+"""Base classes, hyperparameter fields, statuses, input checks and linear algebra."""

@@ -1,0 +1,30 @@
+"""The warnings and errors that jaxreg issues. Bad arguments raise a plain `ValueError`."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class JaxregWarning(UserWarning):
+    """The base of every jaxreg warning."""
+
+
+class ConvergenceWarning(JaxregWarning):
+    """A solver stopped before it met its tolerance."""
+
+
+class DataWarning(JaxregWarning):
+    """The result is valid, but the data are probably not what was meant."""
+
+
+class FitError(RuntimeError):
+    """A fit failed and has no usable result."""
+
+
+def warn(message: str, category: type[Warning] = DataWarning) -> None:
+    """Issue a warning that points at the first caller outside jaxreg."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("jaxreg.", "equinox.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
