@@ -1,0 +1,80 @@
+"""Model files: a zip archive of one JSON manifest and the arrays that it names."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from jaxreg.io.atomic import atomic_write
+from jaxreg.io.nodes import Mismatch, NodeReader, NodeWriter
+
+FORMAT = "jaxreg-model"
+VERSION = 1
+MANIFEST = "manifest.json"
+
+# What zipfile, json and NumPy raise for damaged bytes, and NodeReader for a malformed node.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, OSError)
+
+
+def save(obj: eqx.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model, a fitted model or a `TableModel` to one file, atomically."""
+    if not isinstance(obj, eqx.Module):
+        raise ValueError(
+            f"save(obj, path) takes a jaxreg model, fitted or not, but got a {type(obj).__name__}."
+        )
+    writer = NodeWriter()
+    manifest = {"format": FORMAT, "version": VERSION, "root": writer.write(obj, type(obj).__name__)}
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        # A bare ZipInfo has a fixed date, so equal models give equal bytes.
+        archive.writestr(zipfile.ZipInfo(MANIFEST), json.dumps(manifest, allow_nan=False))
+        for name, array in writer.arrays.items():
+            with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def load(path: str | os.PathLike[str], *, types: Iterable[type] = ()) -> Any:
+    """Read a file written by `save`. Arrays come back as NumPy arrays of their saved dtype.
+
+    `types` lists your own classes that the file holds, such as a custom kernel. Nothing that a
+    file names is ever imported or run.
+    """
+    with open(Path(path).expanduser(), "rb") as file:
+        if file.read(4) != b"PK\x03\x04":
+            raise ValueError(f"{path} is not a jaxreg model file.")
+        try:
+            with zipfile.ZipFile(file) as archive:
+                root = _root(archive)
+                return NodeReader(lambda name: _array(archive, name), types).read(root)
+        except Mismatch as error:
+            raise ValueError(f"{path} {error}") from None
+        except (ValueError, *_DAMAGE) as error:
+            raise ValueError(
+                f"{path} is damaged or incomplete ({error}). Copy it again, or refit the model."
+            ) from error
+
+
+def _root(archive: zipfile.ZipFile) -> Any:
+    """The manifest's root node, as this release would have written it."""
+    manifest = json.loads(archive.read(MANIFEST)) if MANIFEST in archive.namelist() else None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise Mismatch("is a zip archive, but not a jaxreg model file.")
+    if manifest["version"] > VERSION:
+        raise Mismatch(
+            f"has format version {manifest['version']}, and this jaxreg reads up to {VERSION}. "
+            "Upgrade jaxreg."
+        )
+    # Migrations go here. When a saved field is renamed, removed or changes its meaning, raise
+    # VERSION and rewrite the nodes of older manifests, one version at a time.
+    return manifest["root"]
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    # Reading the member whole checks its CRC before NumPy trusts the shape in its header.
+    return np.load(io.BytesIO(archive.read(name)), allow_pickle=False)

@@ -1,0 +1,205 @@
+"""Weka's attribute-relation file format, dense and sparse."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxreg.io.cells import Cells, Grid, Options, check_names, listed
+from jaxreg.io.columns import categorical, finite, label, narrow, without_markers
+from jaxreg.io.dates import to_instants
+from jaxreg.io.numerals import Notation
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S.*)", re.I)
+_CODE = re.compile(rf"""(?:{_QUOTED}|[^%])*""")
+_VALUE = re.compile(rf"""\s*({_QUOTED}|(?:[^,'"\s][^,]*)?)\s*(,|$)""")
+_ENTRY = re.compile(rf"""\s*(\d+\s+(?:{_QUOTED}|[^,'"\s][^,]*))\s*(,|$)""")
+_SPACED = re.compile(rf"{_QUOTED}|\S+")
+_SPECIAL = re.compile(r"""['"{]""")
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
+_DATE_FIELDS = {
+    **{"yyyy": "%Y", "yy": "%y", "MMMM": "%B", "MMM": "%b", "MM": "%m", "M": "%m"},
+    **{"dd": "%d", "d": "%d", "D": "%j", "DDD": "%j", "EEEE": "%A", "EEE": "%a"},
+    **{"HH": "%H", "H": "%H", "hh": "%I", "h": "%I", "a": "%p", "mm": "%M", "m": "%M"},
+    **{"ss": "%S", "s": "%S", "SSS": "%f", "Z": "%z", "X": "%z", "XXX": "%z", "z": "%Z"},
+}
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    name: str
+    kind: str
+    levels: tuple[str, ...] = ()
+    date_format: str = "ISO8601"
+
+    @property
+    def omitted(self) -> str:
+        """The cell that a sparse row leaves out: whatever Weka stores as zero."""
+        if self.kind == "date":
+            return pd.Timestamp(0, tz="UTC").strftime(self.date_format.replace("ISO8601", "%Y"))
+        return self.levels[0] if self.levels else "0" if self.kind == "numeric" else "?"
+
+
+def is_arff(lines: list[str]) -> bool:
+    """Whether the first line that is not a comment opens an ARFF header."""
+    _, first = next(_statements(lines), (0, ""))
+    return first.lower().startswith(("@relation", "@attribute"))
+
+
+def read_arff(lines: list[str], options: Options) -> pd.DataFrame:
+    """The table in the lines of an ARFF file."""
+    statements = _statements(lines)
+    attributes = _header(statements)
+    check_names([attribute.name for attribute in attributes], options)
+    grid = Grid(_rows(statements, attributes), len(attributes))
+    table = {
+        attribute.name: _column(attribute, grid.column(j, attribute.name), options)
+        for j, attribute in enumerate(attributes)
+        if options.wants(attribute.name)
+    }
+    return pd.DataFrame(table, copy=False)
+
+
+def _statements(lines: list[str]) -> Iterator[tuple[int, str]]:
+    """The numbered lines, without comments and blanks."""
+    for number, line in enumerate(lines, 1):
+        if "%" in line and (code := _CODE.match(line)):
+            line = code[0]
+        if line := line.strip():
+            yield number, line
+
+
+def _header(statements: Iterator[tuple[int, str]]) -> list[_Attribute]:
+    attributes: list[_Attribute] = []
+    for number, line in statements:
+        if line.lower() == "@data" and attributes:
+            return attributes
+        if match := _ATTRIBUTE.fullmatch(line):
+            attributes.append(_attribute(label(_unquote(match[1])), match[2], number))
+        elif not line.lower().startswith("@relation"):
+            raise ValueError(f"line {number} should be '@attribute NAME TYPE', not {line[:60]!r}.")
+    raise ValueError("there is no @data line. The file may have been cut short.")
+
+
+def _attribute(name: str, declared: str, number: int) -> _Attribute:
+    if declared.startswith("{") and declared.endswith("}"):
+        levels = _split(declared[1:-1], _VALUE, number)
+        if len(levels) == 1:
+            levels = _SPACED.findall(levels[0])
+        return _Attribute(name, "nominal", tuple(level.strip() for level in levels))
+    kind, *rest = declared.split(maxsplit=1)
+    kind = kind.lower()
+    if kind in ("numeric", "real", "integer"):
+        return _Attribute(name, "numeric")
+    if kind == "date" and rest:
+        return _Attribute(name, kind, date_format=_strftime(_unquote(rest[0]), number))
+    if kind in ("string", "date"):
+        return _Attribute(name, kind)
+    raise ValueError(
+        f"line {number} gives {name!r} the type {declared[:60]!r}. "
+        "The types that can be read are numeric, real, integer, string, date and {levels}."
+    )
+
+
+def _strftime(pattern: str, number: int) -> str:
+    """Java's date pattern as Python's."""
+
+    def translate(match: re.Match[str]) -> str:
+        if match[0].startswith("'"):
+            return match[0][1:-1]
+        if match[0] not in _DATE_FIELDS:
+            raise ValueError(f"line {number} has {match[0]!r}, an unsupported date field.")
+        return _DATE_FIELDS[match[0]]
+
+    return re.sub(r"'[^']*'|([A-Za-z])\1*", translate, pattern)
+
+
+def _split(text: str, item: re.Pattern[str], number: int) -> list[str]:
+    """Comma-separated items with their quotes left on, since '?' is a level and ? is not."""
+    items, at = [], 0
+    while match := item.match(text, at):
+        items.append(match[1])
+        if not match[2]:
+            return items
+        at = match.end()
+    raise ValueError(f"line {number} cannot be read from {text[at:][:40]!r}. Check its quotes.")
+
+
+def _unquote(text: str) -> str:
+    if not text.startswith(("'", '"')):
+        return text
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), text[1:-1])
+
+
+def _rows(
+    statements: Iterator[tuple[int, str]], attributes: list[_Attribute]
+) -> Iterator[tuple[int, list[str]]]:
+    omitted = [attribute.omitted for attribute in attributes]
+    for number, line in statements:
+        if line.endswith("}") and re.search(r",\s*\{[^{},\s]*\}$", line):
+            raise ValueError(f"line {number} ends with a row weight, which is not supported.")
+        if line.startswith("{"):
+            row = _sparse_row(line, omitted, number)
+        elif "," not in line and len(omitted) > 1:
+            row = _SPACED.findall(line)
+        else:
+            row = _split(line, _VALUE, number) if _SPECIAL.search(line) else line.split(",")
+        if len(row) == len(omitted) + 1 and not row[-1]:
+            row.pop()
+        if len(row) != len(omitted):
+            raise ValueError(f"line {number} has {len(row)} values for {len(omitted)} attributes.")
+        yield number, row
+
+
+def _sparse_row(line: str, omitted: list[str], number: int) -> list[str]:
+    if not line.endswith("}"):
+        raise ValueError(f"line {number} has no closing brace. The file may have been cut short.")
+    row, inner = list(omitted), line[1:-1].strip()
+    given = set()
+    for entry in _split(inner, _ENTRY, number) if inner else ():
+        index, value = entry.split(maxsplit=1)
+        if int(index) >= len(row) or index in given:
+            raise ValueError(
+                f"line {number} has the index {index}. Each of 0 to {len(row) - 1} may occur once."
+            )
+        given.add(index)
+        row[int(index)] = value
+    return row
+
+
+def _column(attribute: _Attribute, cells: Cells, options: Options) -> Any:
+    cells = without_markers(cells, options.missing)
+    kind = attribute.kind
+    if cells.name in options.categorical and kind != "nominal":
+        kind = "labels"
+    if kind == "numeric" and (plain := Notation().read_plain(cells.texts)) is not None:
+        return finite(plain, cells)
+    codes, raw = cells.distinct()
+    texts = [None if text.strip() in ("?", "") else _unquote(text.strip()) for text in raw]
+    if kind in ("string", "labels"):
+        labels = categorical(codes, texts, sort=True)
+        return narrow(labels) if kind == "string" else labels
+    if kind == "nominal":
+        levels = [_unquote(level) for level in attribute.levels if level != "?"]
+        index = {level: i for i, level in enumerate(levels)}
+        values = np.array([index.get(text or "", np.nan) for text in texts])
+        expected = f"one of the declared levels {listed(levels)}"
+    elif kind == "date":
+        values = to_instants(np.array(texts, dtype=object), attribute.date_format)
+        expected = f"a date of the declared form ({attribute.date_format})"
+    else:
+        read = [Notation().read(text or "") for text in texts]
+        values = np.array([n[0] if n and not n[1] else np.nan for n in read])
+        expected = "a number"
+    stray = (pd.isna(values) & np.array([bool(text) for text in texts]))[codes]
+    if stray.any():
+        raise ValueError(
+            f"{cells.cite(int(stray.argmax()))} is not {expected}. Write ? for no value."
+        )
+    if kind == "nominal":
+        return categorical(np.nan_to_num(values, nan=-1).astype(int)[codes], levels, sort=False)
+    return finite(values[codes], cells) if kind == "numeric" else values[codes]

@@ -1,0 +1,108 @@
+"""Decide what a column of text holds: numbers, dates, levels or free text."""
+
+import dataclasses
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxreg.core.errors import warn
+from jaxreg.io.cells import GLUE, Cells, Options
+from jaxreg.io.dates import mostly_dates, read_dates
+from jaxreg.io.numerals import Notation, mostly_numbers
+
+_ZERO_PADDED = re.compile(rf"{GLUE} *0\d+ *{GLUE}")
+
+
+def typed_column(cells: Cells, notation: Notation, options: Options) -> Any:
+    """The cells as an array of floats, instants, categories or strings."""
+    cells = without_markers(cells, options.missing)
+    if cells.name in options.categorical:
+        return _labels(cells)
+    values = notation.read_plain(cells.texts)
+    if values is not None:
+        return narrow(_labels(cells)) if _are_codes(cells, values) else finite(values, cells)
+    if mostly_dates(cells.texts):
+        what, (values, stray) = "date", read_dates(cells, options.dayfirst)
+    elif mostly_numbers(cells.texts):
+        what, (values, stray) = "number", notation.read_all(cells)
+    else:
+        return narrow(_labels(cells))
+    if not stray.any():
+        return finite(values, cells) if what == "number" else values
+    row = int(stray.argmax())
+    problem = f"{cells.cite(row)} is not a {what}"
+    # A few words are slips. Many are part of a code, as in ticket numbers or "0, 1, 2, 3+".
+    if stray.sum() <= max(1, 0.05 * pd.notna(values).sum()):
+        mark = "set decimal=',' or '.', " if what == "number" and "," in cells.texts[row] else ""
+        raise ValueError(
+            f"{problem}, unlike the rest of its column. Correct it, {mark}list it in "
+            f"missing=[...] if it means no value, or set categorical=[{cells.name!r}]."
+        )
+    warn(
+        f"Column {cells.name!r} is read as labels, because {problem}, nor are {stray.sum() - 1} "
+        "more cells. If they mean no value, list them in missing=[...]."
+    )
+    return narrow(_labels(cells))
+
+
+def without_markers(cells: Cells, markers: Sequence[str]) -> Cells:
+    """The cells, with the user's own marks for no value emptied."""
+    if not markers:
+        return cells
+    return dataclasses.replace(
+        cells, texts=["" if t.strip() in markers else t for t in cells.texts]
+    )
+
+
+def finite(values: np.ndarray, cells: Cells) -> np.ndarray:
+    """The values, unless one is infinite."""
+    if (infinite := np.isinf(values)).any():
+        raise ValueError(
+            f"{cells.cite(int(infinite.argmax()))} is infinite. "
+            "Correct it, or list it in missing=[...] if it means no value."
+        )
+    return values
+
+
+def _are_codes(cells: Cells, values: np.ndarray) -> bool:
+    """Whether cells that read as numbers are labels: postcodes like "01234", or only "None"."""
+    known = values[~np.isnan(values)]
+    if not known.size:
+        return any(text.strip().isalpha() for text in set(cells.texts))
+    whole = bool((known == np.floor(known)).all())
+    return whole and bool(_ZERO_PADDED.search(GLUE.join(["", *cells.texts, ""])))
+
+
+def _labels(cells: Cells) -> pd.Categorical:
+    codes, texts = cells.distinct()
+    return categorical(codes, [None if text.strip() == "?" else text for text in texts], sort=True)
+
+
+def categorical(codes: np.ndarray, values: Sequence[Any], sort: bool) -> pd.Categorical:
+    """The column `values[codes]` with text levels. Code -1, None and blanks are missing."""
+    names = np.array([label(value) or None for value in values], dtype=object)
+    merged, levels = pd.factorize(names, sort=sort)
+    return pd.Categorical.from_codes(np.append(merged, -1)[codes], levels.tolist())
+
+
+def label(value: Any) -> str:
+    """A level or a column name as text: 4.0 is "4", and invisible differences are removed."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return str(int(value))
+    text = "" if value is None else unicodedata.normalize("NFC", str(value))
+    return " ".join(text.split())
+
+
+def narrow(labels: pd.Categorical) -> Any:
+    """The labels as free text, if they repeat too seldom for a model to learn from them."""
+    return labels.astype("string") if seldom_repeat(len(labels.categories), labels) else labels
+
+
+def seldom_repeat(distinct: int, values: Any) -> bool:
+    """Whether a column with this many distinct values names rows rather than groups."""
+    count = int(pd.notna(values).sum())
+    return distinct == count > 4 or distinct > max(20, count / 3)

@@ -1,0 +1,180 @@
+"""Which columns a model uses, and in what role. A layout holds no statistics."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+import pandas as pd
+
+from jaxreg.core.errors import warn
+from jaxreg.io.cells import listed, require_columns
+from jaxreg.io.columns import label, seldom_repeat
+from jaxreg.io.numerals import Notation, is_missing
+from jaxreg.io.table import Kind, Source, as_names, column_kind, read_table
+
+_ID_NAME = re.compile(
+    r"(?i:(?:.*[\W_])?(?:id|uid|uuid|key)|id[\W_].*|unnamed: \d+|index|idx|#"
+    r"|(?:row|record|serial|case|obs|s)?[\W_]*(?:no|nr|num|number)\.?|row|rownames)|.*[a-z]I[dD]"
+)
+_AXIS_NAME = re.compile(
+    r"(?:^|[\W_])(?:[xtn]\d*$|time|step|period|hour|day|week|month|year|age)", re.I
+)
+
+
+class Column(eqx.Module):
+    """One input column. `levels` are those of a categorical column."""
+
+    __saved_as__ = "TableColumn"
+
+    name: str
+    kind: Kind
+    levels: tuple[str, ...] = ()
+
+
+class Layout(eqx.Module):
+    """The target and the inputs of a table.
+
+    Cross-validation infers one layout from the whole table and fits an `Encoder` for each fold,
+    so that every fold has the same features and shares one compilation.
+    """
+
+    __saved_as__ = "TableLayout"
+
+    target: str
+    columns: tuple[Column, ...]
+    dtype: str
+    left_out: dict[str, str]
+    n_without_target: int
+
+    @classmethod
+    def infer(
+        cls,
+        table: Source,
+        target: str | None = None,
+        *,
+        keep: Sequence[str] = (),
+        drop: Sequence[str] = (),
+    ) -> "Layout":
+        """Choose the inputs for `target`, the last column by default, and warn of what is left out.
+
+        Columns in `keep` stay although they look like identifiers or free text; those in `drop` go.
+        """
+        table = read_table(table)
+        keep, drop = as_names(keep), as_names(drop)
+        names = [name for name in table.columns if name not in drop]
+        if not names:
+            raise ValueError("Every column is dropped.")
+        target = names[-1] if target is None else label(target)
+        require_columns([target, *keep, *drop], list(table.columns))
+        known = ~np.isnan(target_values(table[target]))
+        if not known.any():
+            raise ValueError(f"The target {target!r} has no values.")
+
+        inputs = [name for name in names if name != target]
+        left_out = {}
+        for name in inputs:
+            may_count_rows = name == table.columns[0] and len(inputs) > 1
+            if name not in keep and (reason := _useless(table[name], known, may_count_rows)):
+                left_out[name] = reason
+        used = table.loc[known, [name for name in inputs if name not in left_out]]
+        reasons = "; ".join(
+            f"{listed([name for name in left_out if left_out[name] == reason], 30)} ({reason})"
+            for reason in dict.fromkeys(left_out.values())
+        )
+        if used.columns.empty:
+            raise ValueError(
+                f"No column is left to predict {target!r} from"
+                + (f": {reasons}." if reasons else ". If the file has more, set separator.")
+            )
+        if reasons:
+            warn(f"Columns left out: {reasons}.")
+        if n_without := int((~known).sum()):
+            warn(f"Rows left out for having no {target!r}: {n_without} of {len(table)}.")
+        columns = tuple(_describe(used[name]) for name in used.columns)
+        return cls(target, columns, _precision(used, table[target]), left_out, n_without)
+
+    def read(self, table: Source, *, target: bool = False, **options: Any) -> pd.DataFrame:
+        """The layout's columns of a table, found by name, with levels read as levels.
+
+        `options` are those of `read_table`.
+        """
+        names = [column.name for column in self.columns] + [self.target] * target
+        levels = [column.name for column in self.columns if column.kind == "categorical"]
+        return read_table(table, **{**options, "columns": names, "categorical": levels})
+
+    def labelled(self, table: Source) -> pd.DataFrame:
+        """The rows that have a target: those to split into folds and to train on."""
+        table = self.read(table, target=True)
+        return table[~np.isnan(target_values(table[self.target]))]
+
+
+def numeric_values(column: pd.Series) -> np.ndarray:
+    """A column as float64. Dates are days since 1970, and labels must spell numbers."""
+    kind = column_kind(column)
+    if kind == "numeric":
+        return column.to_numpy(np.float64)
+    if kind == "datetime":
+        return (column.to_numpy() - np.datetime64("1970-01-01")) / np.timedelta64(1, "D")
+    codes, levels = pd.factorize(column)
+    values = []
+    for level in levels:
+        number = Notation().read({"true": "1", "false": "0"}.get(level.lower(), level))
+        if not is_missing(level) and (number is None or np.isinf(number[0])):
+            raise ValueError(f"Column {column.name!r} should hold numbers, but holds {level!r}.")
+        values.append(number[0] if number else np.nan)
+    return np.array([*values, np.nan])[codes]
+
+
+def target_values(column: pd.Series) -> np.ndarray:
+    """The target as float64, with NaN where a row has none."""
+    advice = "Choose another column as the target; the default is the last."
+    if column_kind(column) == "datetime":
+        raise ValueError(f"The target {column.name!r} holds dates, not numbers. {advice}")
+    try:
+        return numeric_values(column)
+    except ValueError as error:
+        raise ValueError(f"{error} {advice}") from None
+
+
+def _useless(column: pd.Series, known: np.ndarray, may_count_rows: bool) -> str | None:
+    """Why a column cannot help to predict, if there is a reason."""
+    distinct = column[known].nunique()
+    kind = column_kind(column)
+    if distinct == 0:
+        return "empty"
+    if distinct == 1:
+        return "constant"
+    if kind == "text":
+        return "free text" if column.str.contains(" ").mean() > 0.5 else "identifier"
+    if kind == "categorical":
+        return "identifier" if distinct == known.sum() > 20 else None
+    if kind != "numeric" or (column.dropna() % 1 != 0).any():
+        return None
+    # Distinct whole numbers alone prove nothing: years, areas and prices are so too.
+    name = str(column.name)
+    if _ID_NAME.fullmatch(name) and seldom_repeat(distinct, column[known]):
+        return "identifier"
+    counts_rows = column.iloc[0] in (0, 1) and (column.diff().iloc[1:] == 1).all()
+    if may_count_rows and counts_rows and len(column) > 20 and not _AXIS_NAME.search(name):
+        return "row number"
+    return None
+
+
+def _describe(column: pd.Series) -> Column:
+    kind = column_kind(column)
+    if kind in ("numeric", "datetime"):
+        return Column(str(column.name), kind)
+    levels = column.astype("category").cat.remove_unused_categories().cat.categories
+    return Column(str(column.name), "categorical", tuple(levels.tolist()))
+
+
+def _precision(inputs: pd.DataFrame, target: pd.Series) -> str:
+    """float32 if the floats among the inputs are, and it can hold the other inputs exactly."""
+    floats = [dtype for dtype in inputs.dtypes if dtype.kind == "f"] or [target.dtype]
+    exact = all(
+        column.dtype.kind != "M" and (column.dtype.kind not in "iu" or column.abs().max() <= 2**24)
+        for _, column in inputs.items()
+    )
+    return "float32" if exact and all(dtype == np.float32 for dtype in floats) else "float64"

@@ -1,0 +1,167 @@
+"""`read_table`: any source of rows, as a DataFrame with four kinds of column."""
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api import types
+
+from jaxreg.io.arff import is_arff, read_arff
+from jaxreg.io.cells import GLUE, Cells, Options, check_names
+from jaxreg.io.columns import categorical, label, narrow, typed_column
+from jaxreg.io.dates import to_instants
+from jaxreg.io.delimited import read_delimited
+from jaxreg.io.numerals import Notation
+
+Source = pd.DataFrame | str | os.PathLike[str]
+Kind = Literal["numeric", "categorical", "datetime", "text"]
+
+
+def read_table(
+    source: Source,
+    *,
+    columns: Sequence[str] | None = None,
+    categorical: Sequence[str] = (),
+    missing: Sequence[str] = (),
+    separator: str | None = None,
+    decimal: str | None = None,
+    header_line: int | None = None,
+    dayfirst: bool | None = None,
+    encoding: str = "utf-8",
+) -> pd.DataFrame:
+    """Read a DataFrame, a CSV, TSV or ARFF file (gzipped too), or the sample "auto-mpg".
+
+    Every column of the result is numeric, categorical, datetime or text: see `column_kind`.
+    What cannot be read with certainty raises a `ValueError` that names the line and the fix.
+
+    Args:
+        columns: Read only these columns.
+        categorical: Columns to read as levels, whatever they look like.
+        missing: More cell texts that mean no value, such as "-999".
+        separator: The character between cells. By default it is found from the file.
+        decimal: "." or ",". By default it is found from the file.
+        header_line: The line of the column names, counted from 1, or 0 where there are none.
+        dayfirst: Whether 01/02/2024 is in February, where no other date settles it.
+        encoding: The file's text encoding.
+
+    >>> read_table("auto-mpg").shape
+    (398, 8)
+    """
+    if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
+        raise ValueError(f"separator must be one character, such as ';', not {separator!r}.")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}.")
+    if header_line is not None and header_line < 0:
+        raise ValueError(f"header_line must be a line number, or 0 for none, not {header_line}.")
+    chosen = None if columns is None else as_names(columns)
+    options = Options(
+        chosen, as_names(categorical), as_names(missing), separator, decimal, header_line, dayfirst
+    )
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source, options)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"A table is a DataFrame or a path, not a {type(source).__name__}.")
+    try:
+        lines = _lines(source, encoding)
+        return read_arff(lines, options) if is_arff(lines) else read_delimited(lines, options)
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(source)}: {error}") from None
+
+
+def column_kind(column: pd.Series) -> Kind:
+    """What a column of `read_table`'s result holds."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return "categorical"
+    if types.is_datetime64_any_dtype(column):
+        return "datetime"
+    return "numeric" if types.is_numeric_dtype(column) else "text"
+
+
+def as_names(names: Sequence[Any]) -> list[str]:
+    """Column names as `read_table` spells them. A bare string is one name."""
+    return [label(name) for name in ([names] if isinstance(names, str) else names)]
+
+
+def _lines(source: str | os.PathLike[str], encoding: str) -> list[str]:
+    if source == "auto-mpg":
+        data = (resources.files(__package__) / "data" / "auto-mpg.arff").read_bytes()
+    else:
+        data = Path(source).expanduser().read_bytes()
+    if data.startswith(b"PK\x03\x04"):
+        raise ValueError("this is a workbook, a model file or another zip archive, not a CSV.")
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"the gzip file is damaged or cut short ({error}).") from None
+    except LookupError:
+        raise ValueError(f"there is no encoding named {encoding!r}.") from None
+    except UnicodeError as error:
+        raise ValueError(
+            f"this is not {encoding} text ({error}). "
+            "Save it as UTF-8, or set encoding, for example to 'cp1252' or 'utf-16'."
+        ) from None
+    if GLUE in text:
+        line = text.count("\n", 0, text.index(GLUE)) + 1
+        raise ValueError(f"line {line} holds a NUL character. Is this text, and in {encoding}?")
+    if not text or text.isspace():
+        raise ValueError("the file is empty.")
+    return text.split("\n")
+
+
+def _from_frame(frame: pd.DataFrame, options: Options) -> pd.DataFrame:
+    names = as_names(frame.columns)
+    try:
+        check_names(names, options)
+        if frame.empty and options.columns != []:
+            raise ValueError("the table is empty.")
+        table = {
+            name: _from_series(frame.iloc[:, j], name, options)
+            for j, name in enumerate(names)
+            if options.wants(name)
+        }
+    except ValueError as error:
+        raise ValueError(f"DataFrame: {error}") from None
+    return pd.DataFrame(table, index=frame.index)
+
+
+def _from_series(column: pd.Series, name: str, options: Options) -> Any:
+    if options.missing:
+        column = column.mask(column.map(label).isin(options.missing))
+    if column.dtype == object:
+        column = column.infer_objects()
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return categorical(column.cat.codes.to_numpy(), column.cat.categories, sort=False)
+    declared = name in options.categorical or types.is_bool_dtype(column)
+    # The "string" dtype, unlike object and "str", is a choice: such a column is never parsed.
+    if declared or (getattr(column.dtype, "na_value", None) is pd.NA and column.dtype == "string"):
+        labels = categorical(*pd.factorize(column), sort=True)
+        return labels if declared else narrow(labels)
+    if types.is_datetime64_any_dtype(column):
+        return to_instants(column)
+    if types.is_timedelta64_dtype(column):
+        return (column / pd.Timedelta(days=1)).to_numpy()
+    if types.is_complex_dtype(column):
+        raise ValueError(f"column {name!r} holds complex numbers.")
+    if types.is_integer_dtype(column) and not column.hasnans:
+        return np.asarray(column, dtype=getattr(column.dtype, "numpy_dtype", None))
+    if types.is_numeric_dtype(column):
+        narrow_float = str(column.dtype).lower().startswith(("float32", "float16"))
+        values = column.to_numpy(np.float32 if narrow_float else np.float64, na_value=np.nan)
+        if (infinite := np.isinf(values)).any():
+            raise ValueError(
+                f"row {column.index[infinite.argmax()]}, column {name!r} is infinite. "
+                "Correct it, or use NaN for no value."
+            )
+        return values
+    gaps = column.isna().tolist()
+    texts = ["" if gap else str(v).replace(GLUE, "") for v, gap in zip(column, gaps, strict=True)]
+    notation = Notation(options.decimal or ".", certain=options.decimal is not None)
+    return typed_column(Cells(name, texts, column.index, "row"), notation, options)

@@ -1,0 +1,90 @@
+"""A fitted model that takes tables and answers in the target's units."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jaxreg.io.encoder import Encoder
+from jaxreg.io.nodes import is_key
+from jaxreg.io.table import Source, read_table
+
+
+def _on_host(tree: Any) -> Any:
+    """The tree with NumPy leaves, which keep float64 whatever JAX's setting and hold no device."""
+    return jax.tree.map(
+        lambda x: np.asarray(x) if isinstance(x, jax.Array) and not is_key(x) else x, tree
+    )
+
+
+class TableModel(eqx.Module):
+    """An encoder and the model that was fitted on its output.
+
+    `name` and `settings` record what the model is and how it was chosen. Calls run with 64-bit
+    types enabled, so they are not for use under `jit`, `vmap` or `grad`: use `fitted` there.
+    """
+
+    encoder: Encoder
+    fitted: Any = eqx.field(converter=_on_host)
+    name: str = ""
+    settings: dict[str, Any] = eqx.field(default_factory=dict, converter=_on_host)
+
+    @classmethod
+    def fit(
+        cls,
+        model: Any,
+        table: Source,
+        encoder: Encoder | None = None,
+        *,
+        name: str | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> "TableModel":
+        """Fit `model` to the rows that have a target. `encoder` is `Encoder.fit(table)` if None."""
+        if encoder is None:
+            table = read_table(table)
+            encoder = Encoder.fit(table)
+        X, y = encoder.encode(table)
+        with jax.enable_x64(True):
+            return cls(encoder, model.fit(X, y), name or type(model).__name__, settings or {})
+
+    @property
+    def has_std(self) -> bool:
+        """Whether the model gives a standard deviation with its predictions."""
+        return hasattr(self.fitted, "predict_std")
+
+    def predict(self, table: Source) -> Float[np.ndarray, " n"]:
+        """One prediction a row. Columns are matched by name, and others are ignored."""
+        return self._mean(self.encoder.transform(table))
+
+    def predict_std(self, table: Source, **options: Any) -> Float[np.ndarray, " n"]:
+        """The standard deviation of each prediction. `options` go to the model's `predict_std`."""
+        if not self.has_std:
+            raise ValueError(f"{type(self.fitted).__name__} gives no standard deviation.")
+        return self._std(self.encoder.transform(table), **options)
+
+    def predict_table(self, table: Source, **options: Any) -> pd.DataFrame:
+        """The columns "prediction" and, if the model has one, "std"; `options` as `read_table`."""
+        rows = self.encoder.layout.read(table, **options)
+        X = self.encoder.transform(rows)
+        result = pd.DataFrame({"prediction": self._mean(X)}, index=rows.index)
+        return result.assign(std=self._std(X)) if self.has_std else result
+
+    def _mean(self, X: np.ndarray) -> np.ndarray:
+        with jax.enable_x64(True):
+            return _finite(self.encoder.decode_target(self.fitted.predict(X)))
+
+    def _std(self, X: np.ndarray, **options: Any) -> np.ndarray:
+        with jax.enable_x64(True):
+            return np.asarray(self.fitted.predict_std(X, **options)) * self.encoder.target_scale
+
+
+def _finite(predictions: np.ndarray) -> np.ndarray:
+    if (bad := np.flatnonzero(~np.isfinite(predictions))).size:
+        raise ValueError(
+            f"The prediction for row {bad[0] + 1} of {len(predictions)} is {predictions[bad[0]]}. "
+            "Check that row for values far outside the training data."
+        )
+    return predictions
