@@ -1,0 +1,159 @@
+"""The two base classes: a `Model` holds hyperparameters, and its `fit` returns a `Fitted`."""
+
+import abc
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NoReturn, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxreg.core import checks
+from jaxreg.core.checks import Data
+from jaxreg.core.hyper import Tunable, cast, in_domain, validate
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.tracing import is_traced
+
+
+class JittableMethods(eqx.Module):
+    """Lets `jax.jit(module.method)` work: equinox's own bound methods hash their arrays."""
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if name[0] != "_" and hasattr(found, "__func__") and found.__self__ is self:
+            bound = jax.tree_util.Partial(found.__func__, self)
+            bound.__doc__, bound.__name__ = found.__func__.__doc__, name  # type: ignore[attr-defined]
+            return bound
+        return found
+
+
+class Fitted(JittableMethods):
+    """The result of a fit. A subclass supplies `_predict`, `n_features` and `size`."""
+
+    info: FitInfo = eqx.field(kw_only=True)
+
+    outputs: ClassVar[tuple[str, ...]] = ("coef", "intercept")
+    """The fields that a failure under a trace turns into NaN."""
+    allow_missing: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def _predict(self, X: Float[Array, "m d"]) -> Float[Array, "m *targets"]:
+        """Predict checked rows. `self` and `X` share one dtype."""
+
+    @property
+    @abc.abstractmethod
+    def n_features(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> Array:
+        """How many terms, vectors, units or leaves the model keeps."""
+
+    def predict(self, X: Any) -> Float[Array, "m *targets"]:
+        """Predict a batch of rows."""
+        return self._on_rows(type(self)._predict, X)
+
+    def __call__(self, x: Any) -> Float[Array, "*targets"]:
+        """Predict one row."""
+        x = checks.as_float(x, "x")
+        if x.ndim != 1:
+            raise ValueError(f"fitted(x) takes one row; got shape {x.shape}. Use predict(X).")
+        return self.predict(x[None])[0]
+
+    def check(self) -> Self:
+        """Raise at run time, under `jit` too, unless the fit converged. Use the returned copy."""
+        return eqx.error_if(self, ~self.info.converged, "The fit did not converge: see its info.")
+
+    def _on_rows(self, method: Callable[..., Array], X: Any, *args: Any) -> Array:
+        """Check `X`, then run `method(self, X, *args)` compiled, in the wider of their dtypes."""
+        X = checks.as_rows(X, self.n_features)
+        result, sound = _evaluate(method, self, X, *args)
+        if not is_traced(sound) and not sound:
+            checks.refuse_non_finite(X, "X", allow_missing=self.allow_missing)
+            if not self.info.failed:
+                raise ValueError("The prediction overflowed: X is far outside the training range.")
+        return result
+
+
+@eqx.filter_jit
+def _evaluate(method: Callable[..., Array], fitted: Fitted, X: Array, *args: Any) -> Any:
+    dtype = jnp.promote_types(fitted.info.optimality.dtype, X.dtype)
+    result = method(cast(fitted, dtype), X.astype(dtype), *cast(args, dtype))
+    rows = ~jnp.isinf(X).any() if fitted.allow_missing else checks.all_finite(X)
+    return result, rows & checks.all_finite(result)
+
+
+F = TypeVar("F", bound=Fitted)
+
+
+class Model(Tunable, JittableMethods, Generic[F]):
+    """An immutable description of a fit. A subclass declares its fields and supplies `_fit`."""
+
+    many_targets: ClassVar[bool] = False
+    allow_missing: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def _fit(self, data: Data, key: PRNGKeyArray) -> F:
+        """Fit checked data. `self` has been cast to their dtype."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, key: PRNGKeyArray | None = None) -> F:
+        """Fit the model and return the result as a new module.
+
+        A weight of k counts as k copies of its row, and 0 as no row. `key` seeds the models that
+        draw random numbers, and has a fixed default.
+
+        An unfinished fit warns and a failed one raises. Under `jit` or `vmap` neither can happen:
+        `fitted.info` holds the status, and a failed fit has NaN coefficients.
+        """
+        return self._checked_fit(type(self)._fit, X, y, sample_weight, key)
+
+    def _checked_fit(
+        self,
+        fit: Callable[[Self, Data, PRNGKeyArray], F],
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        key: PRNGKeyArray | None,
+    ) -> F:
+        """All that surrounds `fit`, for the subclasses whose public `fit` takes more arguments."""
+        validate(self)
+        data = checks.as_data(X, y, sample_weight, many_targets=self.many_targets)
+        model, sound = _screen(self, data)
+        if is_traced(sound) or not sound:
+            checks.explain(data, allow_missing=self.allow_missing)
+        fitted = fit(model, data, jax.random.key(0) if key is None else key)
+        outputs, info = _settle(_outputs(fitted), fitted.info, sound)
+        if not is_traced(info.status):
+            info.report(type(self).__name__)
+            return fitted
+        return eqx.tree_at(lambda f: (*_outputs(f), f.info), fitted, (*outputs, info))
+
+    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse: only the result of `fit` predicts."""
+        raise TypeError(
+            f"{type(self).__name__} is immutable, and fit returns the fitted model. Write\n"
+            "    fitted = model.fit(X, y)\n"
+            "    fitted.predict(X)"
+        )
+
+
+def _outputs(fitted: Fitted) -> tuple[Any, ...]:
+    return tuple(getattr(fitted, name) for name in fitted.outputs)
+
+
+@eqx.filter_jit
+def _screen(model: Model[Any], data: Data) -> tuple[Any, Array]:
+    model = cast(model, data.X.dtype)
+    return model, in_domain(model) & checks.is_sound(data, allow_missing=model.allow_missing)
+
+
+@eqx.filter_jit
+def _settle(outputs: tuple[Any, ...], info: FitInfo, sound: Array) -> tuple[Any, FitInfo]:
+    arrays, rest = eqx.partition(outputs, eqx.is_inexact_array)
+    finite = functools.reduce(jnp.logical_and, map(checks.all_finite, jax.tree.leaves(arrays)))
+    info = info.mark(Status.NOT_FINITE, ~finite & ~info.failed).mark(Status.BAD_INPUT, ~sound)
+    # A product, unlike `where`, makes a failed fit's gradient NaN too.
+    poison = jnp.where(info.failed, jnp.nan, 1.0)
+    return eqx.combine(jax.tree.map(lambda x: x * poison, arrays), rest), info

@@ -1,0 +1,144 @@
+"""Turning what users pass into checked arrays."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.core.errors import warn
+from jaxreg.core.tracing import is_traced
+
+
+class Data(eqx.Module):
+    """Training rows, all of one floating-point dtype."""
+
+    X: Float[Array, "n d"]
+    y: Float[Array, "n *targets"]
+    w: Float[Array, " n"]
+
+
+def as_float(value: Any, name: str, dtype: DTypeLike | None = None) -> Array:
+    """`value` as a JAX array of `dtype`: by default float32 if it is that, else JAX's default."""
+    if hasattr(value, "todense"):
+        raise ValueError(f"{name} is sparse, and only dense arrays are supported.")
+    if not isinstance(value, jax.Array):
+        traced = isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value)))
+        value = jnp.asarray(value) if traced else _on_host(value, name)
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise ValueError(f"{name} is complex, and only real numbers are supported.")
+    if dtype is None:
+        narrow = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize <= 4
+        dtype = np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64)
+    if isinstance(value, jax.Array):
+        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
+    with np.errstate(over="ignore"):  # reported later, as an infinity
+        return jax.device_put(value.astype(dtype, copy=False), may_alias=False)
+
+
+def _on_host(value: Any, name: str) -> np.ndarray:
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked cells. Drop or impute them first.")
+    try:
+        array = np.asarray(value)
+        return array.astype(np.float64) if array.dtype.kind in "OSU" else array
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def as_rows(X: Any, n_features: int | None = None) -> Float[Array, "n d"]:
+    """`X` as a matrix with a row for each point."""
+    X = as_float(X, "X")
+    if X.ndim != 2:
+        hint = " Use X[:, None] for one feature, or X[None] for one row." if X.ndim == 1 else ""
+        raise ValueError(f"X must have shape (rows, features); got {X.shape}.{hint}")
+    if n_features is not None and X.shape[1] != n_features:
+        raise ValueError(f"X has {X.shape[1]} features, but the model was fitted on {n_features}.")
+    return X
+
+
+def as_data(X: Any, y: Any, sample_weight: Any, *, many_targets: bool) -> Data:
+    """Check shapes and convert everything to X's dtype. Values are checked by `is_sound`."""
+    rows = as_rows(X)
+    n, d = rows.shape
+    if n == 0 or d == 0:
+        raise ValueError(f"X has no {'rows' if n == 0 else 'features'}: its shape is {(n, d)}.")
+    if y is None:
+        raise ValueError("y is None, and a fit needs a target.")
+    target = as_float(y, "y", rows.dtype)
+    if not many_targets and target.shape == (n, 1):
+        target = target[:, 0]
+    if target.shape[:1] != (n,) or target.ndim > 1 + many_targets or target.size == 0:
+        wanted = f"({n},) or ({n}, targets)" if many_targets else f"({n},)"
+        raise ValueError(f"y must have shape {wanted}, as X has {n} rows; got {target.shape}.")
+    w = as_float(
+        np.ones(n) if sample_weight is None else sample_weight, "sample_weight", rows.dtype
+    )
+    if w.shape != (n,):
+        raise ValueError(f"sample_weight must have shape ({n},), one a row; got {w.shape}.")
+    if rows.dtype == np.float32:
+        warn_if_narrowed(X, "X")
+        warn_if_narrowed(y, "y")
+    return Data(rows, target, w)
+
+
+def warn_if_narrowed(value: Any, name: str) -> None:
+    """Warn when float32 leaves a column of `value` fewer than about two digits of its spread."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+        return
+    array = _on_host(value, name)
+    if array.dtype.itemsize <= 4 and array.dtype.kind not in "iu":
+        return
+    columns = array.reshape(len(array), -1)
+    low, high = columns.min(0).astype(float), columns.max(0).astype(float)
+    if not np.isfinite([low, high]).all():
+        return
+    lost = (low < high) & (high - low < 100 * np.finfo(np.float32).eps * np.abs(high))
+    if lost.any():
+        warn(
+            f"Column {lost.argmax()} of {name} varies too little around {high[lost.argmax()]:.6g} "
+            "for float32, which loses most of its spread. Subtract its mean, or work in float64 "
+            "with jax.config.update('jax_enable_x64', True)."
+        )
+
+
+def all_finite(array: Array) -> Bool[Array, ""]:
+    # The sum of x - x is zero or NaN, and XLA runs it faster than a reduction over booleans.
+    return jnp.sum(array - array) == 0
+
+
+def is_sound(data: Data, *, allow_missing: bool = False) -> Bool[Array, ""]:
+    """Whether the values can be fitted. `explain` names the fault."""
+    rows = ~jnp.isinf(data.X).any() if allow_missing else all_finite(data.X)
+    weights = all_finite(data.w) & (data.w.min() >= 0) & (data.w.max() > 0)
+    return rows & all_finite(data.y) & weights
+
+
+def refuse_non_finite(array: Array, name: str, *, allow_missing: bool = False) -> None:
+    """Raise if a concrete array holds NaN or infinity, naming the first such cell."""
+    if is_traced(array):
+        return
+    values = np.asarray(array)
+    bad = np.isinf(values) if allow_missing else ~np.isfinite(values)
+    if bad.any():
+        cell = np.unravel_index(bad.argmax(), bad.shape)
+        what = "NaN" if np.isnan(values[cell]) else f"infinity (or too much for {values.dtype})"
+        place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), cell, strict=False))
+        raise ValueError(f"{name} holds {what} at {place}. Drop or impute such cells first.")
+
+
+def explain(data: Data, *, allow_missing: bool = False) -> None:
+    """Raise the error that names why concrete data are not sound."""
+    refuse_non_finite(data.X, "X", allow_missing=allow_missing)
+    refuse_non_finite(data.y, "y")
+    refuse_non_finite(data.w, "sample_weight")
+    if is_traced(data.w):
+        return
+    w = np.asarray(data.w)
+    if (w < 0).any():
+        raise ValueError(f"sample_weight is negative at row {(w < 0).argmax()}.")
+    if not w.any():
+        raise ValueError("sample_weight is zero for every row, which leaves nothing to fit.")

@@ -1,0 +1,182 @@
+"""Hyperparameter fields: pytree leaves that declare their domain once."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, TypeAlias, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool
+
+from jaxreg.core.tracing import is_traced
+
+T = TypeVar("T")
+Hyper: TypeAlias = Any
+"""A number or an array: `np.float64` at rest, a JAX array during a fit."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Domain:
+    """An interval of finite numbers, with a map to the whole line for gradient descent."""
+
+    text: str
+    low: float = -math.inf
+    high: float = math.inf
+    includes_low: bool = False
+
+    def contains(self, value: Hyper) -> Any:
+        above = value >= self.low if self.includes_low else value > self.low
+        return above & (value <= self.high) & (value < math.inf)
+
+    def unconstrain(self, value: Hyper) -> Array:
+        if math.isfinite(self.high):
+            return jax.scipy.special.logit((value - self.low) / (self.high - self.low))
+        return jnp.log(value - self.low) if math.isfinite(self.low) else jnp.asarray(value)
+
+    def constrain(self, free: Array) -> Array:
+        if math.isfinite(self.high):
+            return self.low + (self.high - self.low) * jax.nn.sigmoid(free)
+        return self.low + jnp.exp(free) if math.isfinite(self.low) else free
+
+
+REAL = Domain("finite")
+POSITIVE = Domain("positive and finite", low=0.0)
+NON_NEGATIVE = Domain("zero or positive, and finite", low=0.0, includes_low=True)
+UNIT = Domain("between 0 and 1", low=0.0, high=1.0, includes_low=True)
+SHARE = Domain("above 0 and at most 1", low=0.0, high=1.0)
+
+
+def _as_leaf(value: Any) -> Hyper:
+    # A Python float would be static under filter_jit, and jnp.asarray would round it.
+    if value is None or isinstance(value, jax.Array | str):
+        return value
+    if any(map(is_traced, jax.tree.leaves(value))):
+        return jnp.asarray(value)
+    try:
+        return np.array(value, dtype=np.float64)[()]
+    except (TypeError, ValueError):
+        return repr(value)  # refused by `validate`, which knows the field's name
+
+
+def hyper(domain: Domain, default: Any = dataclasses.MISSING, *, vector: bool = False) -> Any:
+    """Declare a differentiable hyperparameter. With `vector`, it may also be a 1-D array."""
+    metadata = {"domain": domain, "vector": vector}
+    return eqx.field(default=default, converter=_as_leaf, metadata=metadata)
+
+
+def option(
+    default: Any, *, choices: tuple[Any, ...] | None = None, least: int | None = None
+) -> Any:
+    """Declare a static setting: one of `choices`, or an integer of at least `least`."""
+    return eqx.field(default=default, static=True, metadata={"choices": choices, "least": least})
+
+
+def flag(default: bool) -> Any:
+    """Declare a static setting that is true or false."""
+    return option(default, choices=(True, False))
+
+
+def tolerance() -> Any:
+    """Declare `tol`. Its default, None, leaves the value to the solver and the dtype."""
+    return eqx.field(default=None, static=True, converter=_plain, metadata={"tolerance": True})
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _fault(field: dataclasses.Field[Any], value: Any) -> str | None:
+    """What `value` should have been, or None if it is fine."""
+    rules = field.metadata
+    if value is None and field.default is None:
+        return None
+    if domain := rules.get("domain"):
+        if value is None or isinstance(value, str):
+            return "a number"
+        if np.ndim(value) > rules["vector"] or np.size(value) == 0:
+            return (
+                "a number or a 1-D array" if rules["vector"] else "one number (vmap over several)"
+            )
+        if not is_traced(value) and not np.all(domain.contains(np.asarray(value))):
+            return domain.text
+    if rules.get("choices") and value not in rules["choices"]:
+        return "one of " + ", ".join(map(repr, rules["choices"]))
+    if (least := rules.get("least")) is not None and not (
+        isinstance(value, Integral) and int(value) >= least
+    ):
+        return f"an integer of at least {least}"
+    if rules.get("tolerance") and not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+        return NON_NEGATIVE.text
+    return None
+
+
+class Tunable(eqx.Module):
+    """A module whose declared fields are checked when it is built."""
+
+    def __check_init__(self) -> None:
+        validate(self)
+
+
+def _children(module: eqx.Module) -> list[tuple[dataclasses.Field[Any], Any]]:
+    return [(field, getattr(module, field.name)) for field in dataclasses.fields(module)]
+
+
+def validate(module: eqx.Module) -> None:
+    """Refuse any concrete setting outside its domain, in nested modules too."""
+    for field, value in _children(module):
+        if wanted := _fault(field, value):
+            shown = repr(value) if isinstance(value, str) else value
+            raise ValueError(
+                f"{type(module).__name__}: {field.name} must be {wanted}; got {shown}."
+            )
+        if isinstance(value, eqx.Module):
+            validate(value)
+
+
+def hyperparameters(module: eqx.Module) -> dict[str, tuple[Hyper, Domain]]:
+    """Each hyperparameter's value and domain, by dotted name such as `kernel.lengthscale`."""
+    found = {}
+    for field, value in _children(module):
+        if "domain" in field.metadata and value is not None:
+            found[field.name] = (value, field.metadata["domain"])
+        elif isinstance(value, eqx.Module):
+            found |= {f"{field.name}.{k}": v for k, v in hyperparameters(value).items()}
+    return found
+
+
+def in_domain(module: eqx.Module) -> Bool[Array, ""]:
+    """The traced counterpart of `validate`."""
+    checks = [jnp.all(domain.contains(value)) for value, domain in hyperparameters(module).values()]
+    return jnp.all(jnp.array([True, *checks]))
+
+
+def replace(module: T, settings: Mapping[str, Any]) -> T:
+    """A copy of `module` with the fields at the given dotted names replaced and checked."""
+    names = [field.name for field in dataclasses.fields(module)]  # type: ignore[arg-type]
+    direct = {name: value for name, value in settings.items() if "." not in name}
+    for head in dict.fromkeys(name.partition(".")[0] for name in settings):
+        if head not in names:
+            raise ValueError(
+                f"{type(module).__name__} has no setting {head!r}; it has {', '.join(names)}."
+            )
+        prefix = f"{head}."
+        nested = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
+        if nested:
+            child = direct.get(head, getattr(module, head))
+            if not isinstance(child, eqx.Module):
+                raise ValueError(
+                    f"Cannot set {prefix}{next(iter(nested))}: {head} is {child!r}. "
+                    f"Give the model an explicit {head} first."
+                )
+            direct[head] = replace(child, nested)
+    return dataclasses.replace(module, **direct)  # type: ignore[type-var]
+
+
+def cast(tree: T, dtype: DTypeLike) -> T:
+    """Cast every floating-point array in `tree` to `dtype`."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)

@@ -1,0 +1,110 @@
+"""Checked linear algebra. Every matrix product in jaxreg goes through `matmul`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.core.memory import tile_entries
+
+T = TypeVar("T")
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision: by default, recent GPUs round float32 inputs to 10 bits."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def eps_of(array: Array) -> float:
+    return float(jnp.finfo(array.dtype).eps)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """A square root whose derivative is 0, not infinite, at 0."""
+    return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))
+
+
+def safe_divide(a: Array | float, b: Array) -> Array:
+    """`a / b`, or 0 where `b` is 0."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def per_row(v: Float[Array, " n"], like: Float[Array, "n ..."]) -> Array:
+    """`v` shaped to broadcast along the rows of `like`."""
+    return v.reshape(v.shape + (1,) * (like.ndim - 1))
+
+
+def weighted_mean(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[Array, "*d"]:
+    """Column means that are exact for a constant column, and accurate beside a large offset."""
+    origin = lax.stop_gradient(X[jnp.argmax(w)])
+    return origin + jnp.sum((X - origin[None]) * per_row(w, X), axis=0) / jnp.sum(w)
+
+
+def weighted_variance(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[Array, "*d"]:
+    centred = X - weighted_mean(X, w)[None]
+    return jnp.sum(centred * centred * per_row(w, X), axis=0) / jnp.sum(w)
+
+
+def sum_over_tiles(term: Callable[..., T], w: Float[Array, " n"], *arrays: Array, width: int) -> T:
+    """Add up `term(w, *arrays)` over tiles of rows, so that no temporary is as large as the data.
+
+    `width` is the number of entries that `term` makes for each row. Rows of weight 0 must add
+    nothing: that is how the last tile ignores its overlap with the one before.
+    """
+    n = len(w)
+    rows = max(tile_entries() // (8 * width), 1024)
+    if n <= rows:
+        return term(w, *arrays)
+
+    @jax.checkpoint
+    def tile(first: Array) -> T:
+        start = jnp.minimum(first, n - rows)
+        weights, *tiles = (lax.dynamic_slice_in_dim(a, start, rows) for a in (w, *arrays))
+        return term(jnp.where(start + jnp.arange(rows) >= first, weights, 0), *tiles)
+
+    def add(total: T, first: Array) -> tuple[T, None]:
+        return jax.tree.map(jnp.add, total, tile(first)), None
+
+    firsts = jnp.arange(0, n, rows)
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile, firsts[0]))
+    return lax.scan(add, zero, firsts)[0]
+
+
+def add_diagonal(A: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
+    return A + jnp.where(jnp.eye(len(A), dtype=bool), jnp.reshape(diagonal, (-1, 1)), 0)
+
+
+def cholesky(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The lower factor of a symmetric matrix, or NaN."""
+    # LAPACK is column-major, so the transpose saves a copy.
+    return lax.linalg.cholesky(A.T, symmetrize_input=False)
+
+
+def cho_solve(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+    return solve_triangular(L, solve_triangular(L, b, lower=True), lower=True, trans=1)
+
+
+def jittered_cholesky(
+    matrix: Callable[[Array], Float[Array, "n n"]], scale: Float[Array, ""]
+) -> tuple[Float[Array, "n n"], Float[Array, ""], Bool[Array, ""]]:
+    """Factor `matrix(jitter)` with the least jitter that works: the factor, the jitter, success.
+
+    `scale` is the size of the diagonal. Jitter starts at sqrt(eps) of it, because less would lose
+    more to rounding than it saves in bias. Not differentiable: use it inside an implicit rule.
+    """
+    eps = eps_of(scale)
+    ladder = scale * jnp.array([0, 1, 10, 100], scale.dtype) * eps**0.5
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        A = matrix(ladder[carry[0]])
+        floor = 100 * eps * jnp.diagonal(A)
+        L = cholesky(A)
+        return carry[0] + 1, L, jnp.all(jnp.diagonal(L) ** 2 > floor)
+
+    start = (jnp.int32(0), jnp.zeros_like(jax.eval_shape(matrix, scale)), jnp.bool_(False))
+    tries, L, ok = lax.while_loop(lambda c: ~c[2] & (c[0] < len(ladder)), attempt, start)
+    return L, ladder[tries - 1], ok

@@ -1,0 +1,60 @@
+"""The memory budget, and the tile sizes that follow from the device."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+_budget: contextvars.ContextVar[int | None] = contextvars.ContextVar("budget", default=None)
+
+
+def device() -> Any:
+    """The device on which new work runs."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if chosen is None or isinstance(chosen, str):
+        return jax.local_devices(backend=chosen)[0]
+    return chosen
+
+
+def on_cpu() -> bool:
+    return bool(device().platform == "cpu")
+
+
+def budget() -> int:
+    """The bytes that one fit may use: by default, three quarters of the device's memory."""
+    if (chosen := _budget.get()) is not None:
+        return chosen
+    total = (device().memory_stats() or {}).get("bytes_limit")
+    if total is None:
+        known = hasattr(os, "sysconf")  # Windows has none
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if known else 16e9
+    return int(0.75 * total)
+
+
+@contextlib.contextmanager
+def memory_budget(n_bytes: float) -> Iterator[None]:
+    """Set the memory budget for the fits inside a `with` block."""
+    if not 0 < n_bytes < float("inf"):
+        raise ValueError(f"The memory budget must be a positive number of bytes; got {n_bytes}.")
+    token = _budget.set(int(n_bytes))
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def require(n_bytes: float, work: str, instead: str) -> None:
+    """Refuse `work` at once if it would need more than the budget."""
+    if n_bytes > budget():
+        raise MemoryError(
+            f"{work} needs about {n_bytes / 1e9:.3g} GB, and the memory budget is "
+            f"{budget() / 1e9:.3g} GB. {instead}"
+        )
+
+
+def tile_entries() -> int:
+    """Entries in one tile of a streamed matrix: a CPU wants it in cache, a GPU wants few tiles."""
+    return 1 << 21 if on_cpu() else 1 << 26

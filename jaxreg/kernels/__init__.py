@@ -1,0 +1,29 @@
+"""Kernels, their algebra, and the tiled kernel product."""
+
+from jaxreg.kernels.base import Constant, Kernel, Product, Scaled, Sum
+from jaxreg.kernels.dot import Linear, Polynomial, Precomputed
+from jaxreg.kernels.stationary import (
+    RBF,
+    Laplacian,
+    Matern,
+    Periodic,
+    RationalQuadratic,
+    default_kernel,
+)
+
+__all__ = [
+    "RBF",
+    "Constant",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Periodic",
+    "Polynomial",
+    "Precomputed",
+    "Product",
+    "RationalQuadratic",
+    "Scaled",
+    "Sum",
+    "default_kernel",
+]

@@ -1,0 +1,130 @@
+"""What a kernel is, and how kernels combine."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxreg.core import memory
+from jaxreg.core.base import JittableMethods
+from jaxreg.core.checks import as_float, as_rows
+from jaxreg.core.hyper import POSITIVE, Hyper, Tunable, cast, hyper
+from jaxreg.kernels.product import tiled_product
+
+
+class Kernel(Tunable, JittableMethods):
+    """A positive semi-definite function of two points. Subclass it and write `__call__`."""
+
+    __array_ufunc__ = None  # so that a NumPy number times a kernel reaches __rmul__
+
+    @abc.abstractmethod
+    def __call__(self, x: Float[Array, " d"], z: Float[Array, " d"]) -> Float[Array, ""]: ...
+
+    def tile(self, X: Float[Array, "n d"], Z: Float[Array, "m d"]) -> Float[Array, "n m"]:
+        """The matrix of values, with no checks or casts. Override it with a faster form."""
+        return jax.vmap(lambda x: jax.vmap(lambda z: self(x, z))(Z))(X)
+
+    def gram(self, X: Any, Z: Any = None) -> Float[Array, "n m"]:
+        """The matrix k(X[i], Z[j]). `Z` defaults to `X`."""
+        X, Z = _pair(X, X if Z is None else Z)
+        memory.require(
+            len(X) * len(Z) * X.dtype.itemsize,
+            f"A {len(X):,} x {len(Z):,} Gram matrix",
+            "`kernel.matvec` multiplies by it without storing it.",
+        )
+        return _compiled(type(self).tile, self, X, Z)
+
+    def diag(self, X: Any) -> Float[Array, " n"]:
+        """The values k(X[i], X[i])."""
+        return _compiled(_diagonal, self, as_rows(X))
+
+    def matvec(self, X: Any, Z: Any, v: Any) -> Float[Array, "n *k"]:
+        """`gram(X, Z) @ v`, a tile at a time: neither it nor its gradient stores the matrix."""
+        X, Z = _pair(X, Z)
+        v = as_float(v, "v", X.dtype)
+        if v.shape[:1] != Z.shape[:1] or v.ndim > 2:
+            raise ValueError(f"v must have a row for each of Z's {len(Z)}; got shape {v.shape}.")
+        return _compiled(tiled_product, self, X, Z, v)
+
+    def __add__(self, other: Any) -> "Kernel":
+        return Sum(self, other if isinstance(other, Kernel) else Constant(other))
+
+    def __radd__(self, other: Any) -> "Kernel":
+        return self if isinstance(other, int) and other == 0 else self + other  # `sum` starts at 0
+
+    def __mul__(self, other: Any) -> "Kernel":
+        return Product(self, other) if isinstance(other, Kernel) else Scaled(self, other)
+
+    def __rmul__(self, other: Any) -> "Kernel":
+        return self * other
+
+
+def _pair(X: Any, Z: Any) -> tuple[Array, Array]:
+    X, Z = as_rows(X), as_rows(Z)
+    if X.shape[1] != Z.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} features and Z has {Z.shape[1]}.")
+    dtype = jnp.promote_types(X.dtype, Z.dtype)
+    return as_float(X, "X", dtype), as_float(Z, "Z", dtype)
+
+
+@eqx.filter_jit
+def _compiled(function: Callable[..., Array], kernel: Kernel, X: Array, *args: Array) -> Array:
+    return function(cast(kernel, X.dtype), X, *args)
+
+
+def _diagonal(kernel: Kernel, X: Array) -> Array:
+    return jax.vmap(lambda x: kernel(x, x))(X)
+
+
+class TiledKernel(Kernel):
+    """A kernel written as a `tile`, from which its value at two points follows."""
+
+    @abc.abstractmethod
+    def tile(self, X: Array, Z: Array) -> Array: ...
+
+    def __call__(self, x: Any, z: Any) -> Array:
+        x, z = _pair(*(jnp.atleast_1d(as_float(p, "A point"))[None] for p in (x, z)))
+        return cast(self, x.dtype).tile(x, z)[0, 0]
+
+
+class Constant(TiledKernel):
+    """k(x, z) = value. Adding a number to a kernel makes one."""
+
+    value: Hyper = hyper(POSITIVE, 1.0)
+
+    def tile(self, X: Array, Z: Array) -> Array:
+        return jnp.full((len(X), len(Z)), self.value, X.dtype)
+
+
+class Scaled(TiledKernel):
+    """variance * k(x, z). Multiplying a kernel by a number makes one."""
+
+    kernel: Kernel
+    variance: Hyper = hyper(POSITIVE, 1.0)
+
+    def tile(self, X: Array, Z: Array) -> Array:
+        return self.variance * self.kernel.tile(X, Z)
+
+
+class Sum(TiledKernel):
+    """left(x, z) + right(x, z)."""
+
+    left: Kernel
+    right: Kernel
+
+    def tile(self, X: Array, Z: Array) -> Array:
+        return self.left.tile(X, Z) + self.right.tile(X, Z)
+
+
+class Product(TiledKernel):
+    """left(x, z) * right(x, z)."""
+
+    left: Kernel
+    right: Kernel
+
+    def tile(self, X: Array, Z: Array) -> Array:
+        return self.left.tile(X, Z) * self.right.tile(X, Z)

@@ -1,0 +1,118 @@
+"""Support vector regression, with a given tube (`SVR`) or a learned one (`NuSVR`)."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxreg.core.base import Model
+from jaxreg.core.checks import Data
+from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, SHARE, Hyper, hyper, option, tolerance
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import eps_of, weighted_mean, weighted_variance
+from jaxreg.kernels import Kernel
+from jaxreg.models.predictors import KernelExpansion, compact, kernel_or_default
+from jaxreg.solvers import svr
+from jaxreg.solvers.driver import step_limit
+
+_SOLVERS = ("auto", "smo", "newton")
+
+
+class SVRFit(KernelExpansion):
+    """A kernel expansion whose terms come from the training rows `rows`, and its tube's `epsilon`.
+
+    `centers` and `coef` may be padded with zero terms. `support`, `support_vectors` and `dual_coef`
+    have none, so they exist only outside `jit` and `vmap`.
+    """
+
+    rows: Int[Array, " m"]
+    epsilon: Float[Array, ""]
+
+    @property
+    def support(self) -> np.ndarray:
+        return self._unpadded(self.rows)
+
+    @property
+    def support_vectors(self) -> np.ndarray:
+        return self._unpadded(self.centers)
+
+    @property
+    def dual_coef(self) -> np.ndarray:
+        return self._unpadded(self.coef)
+
+    def _unpadded(self, array: Array) -> np.ndarray:
+        return np.asarray(array)[np.asarray(self.coef) != 0]
+
+
+class SVR(Model[SVRFit]):
+    """Minimises |f|² / 2 + C Σ w max(|y - f(x) - intercept| - epsilon, 0).
+
+    Textbooks that average the loss have n times this C. It stops when no optimality condition is
+    violated by more than `tol`, in the units of y: by default, a thousandth of y's standard
+    deviation. `max_iter` counts pair steps and Newton steps. The default kernel is an RBF scaled to
+    the data.
+    """
+
+    kernel: Kernel | None = None
+    C: Hyper = hyper(POSITIVE, 1.0)
+    epsilon: Hyper = hyper(NON_NEGATIVE, 0.1)
+    tol: float | None = tolerance()
+    max_iter: int | None = option(None, least=1)
+    solver: str = option("auto", choices=_SOLVERS)
+
+    def _fit(self, data: Data, key: PRNGKeyArray) -> SVRFit:
+        return fit_support_vectors(self, data)
+
+
+class NuSVR(Model[SVRFit]):
+    """`SVR` that also minimises over epsilon, at the price C nu Σw epsilon.
+
+    At most a share `nu` of the rows lie outside the tube, and at least that share are support
+    vectors. `fitted.epsilon` is the learned half-width.
+    """
+
+    kernel: Kernel | None = None
+    C: Hyper = hyper(POSITIVE, 1.0)
+    nu: Hyper = hyper(SHARE, 0.5)
+    tol: float | None = tolerance()
+    max_iter: int | None = option(None, least=1)
+    solver: str = option("auto", choices=_SOLVERS)
+
+    def _fit(self, data: Data, key: PRNGKeyArray) -> SVRFit:
+        return fit_support_vectors(self, data)
+
+
+def fit_support_vectors(model: SVR | NuSVR, data: Data, start: Array | None = None) -> SVRFit:
+    """Fit either model to checked data, from one dual variable a row, `start`, or from 0."""
+    kernel = kernel_or_default(model.kernel, data.X, data.w)
+    epsilon, nu = (model.epsilon, None) if isinstance(model, SVR) else (None, model.nu)
+    tol = None if model.tol is None else jnp.asarray(model.tol, data.y.dtype)
+    level, y, bound, budget, tol = _pose(data, model.C, nu, tol)
+    max_iter = step_limit(model.max_iter or 1_000_000 + 500 * len(y))
+    a, intercept, width, info = svr.solve(
+        svr.Problem(kernel, data.X, y, bound, epsilon, budget, tol, max_iter, start, model.solver)
+    )
+    if epsilon is not None:
+        info = _note_flat(info, data, epsilon)
+    centers, coef, rows = compact(data.X, a)
+    return SVRFit(kernel, centers, coef, intercept + level, rows, width, info=info)
+
+
+@eqx.filter_jit
+def _pose(data: Data, C: Array, nu: Array | None, tol: Array | None) -> tuple[Array, ...]:
+    y, w = lax.stop_gradient((data.y, data.w))
+    level = weighted_mean(y, w)
+    if tol is None:
+        tol = 1e-3 * jnp.sqrt(weighted_variance(y, w))
+    # No residual can be known better than the target itself.
+    tol = jnp.maximum(tol, 4 * eps_of(y) * jnp.max(jnp.abs(y - level) * (w > 0)))
+    budget = None if nu is None else C * nu * jnp.sum(data.w)
+    return level, data.y - level, C * data.w, budget, tol  # type: ignore[return-value]
+
+
+@eqx.filter_jit
+def _note_flat(info: FitInfo, data: Data, epsilon: Array) -> FitInfo:
+    present = data.w > 0
+    span = jnp.where(present, data.y, -jnp.inf).max() - jnp.where(present, data.y, jnp.inf).min()
+    return info.mark(Status.FLAT, info.converged & (span > 0) & (span <= 2 * epsilon))

@@ -1,0 +1,72 @@
+"""The one derivative rule: differentiate a solution's optimality condition, not its solver."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Implicit:
+    """A solver made differentiable in every floating-point leaf of its problem.
+
+    - `solve(problem)` returns `(solution, aux)`. It is never differentiated, and neither is `aux`,
+      which carries the status, the active set and any factorisation.
+    - `residual(solution, aux, problem)` is zero at the solution, and is shaped like it.
+    - `inverse(rhs, aux, problem)` solves J x = rhs, where J is the residual's Jacobian in the
+      solution. It may loop if J is `symmetric`; otherwise JAX must be able to transpose it.
+
+    All three are module-level functions, so that compiled code is reused.
+    """
+
+    solve: Callable[[Any], tuple[Any, Any]]
+    residual: Callable[[Any, Any, Any], Any]
+    inverse: Callable[[Any, Any, Any], Any]
+    symmetric: bool = True
+
+    def __call__(self, problem: Any) -> tuple[Any, Any]:
+        return _solve(problem, rule=self)
+
+
+@eqx.filter_custom_jvp
+def _solve(problem: Any, *, rule: Implicit) -> tuple[Any, Any]:
+    return rule.solve(problem)
+
+
+@_solve.def_jvp
+def _solve_jvp(primals: Any, tangents: Any, *, rule: Implicit) -> Any:
+    solution, aux = _solve(*primals, rule=rule)
+    change = _tangent(rule, solution, aux, *primals, *tangents)
+    return (solution, aux), (change, jax.tree.map(lambda _: None, aux))
+
+
+@eqx.filter_jit
+def _tangent(rule: Implicit, solution: Any, aux: Any, problem: Any, change: Any) -> Any:
+    # Leaves that do not move stay out of the derivative, so a gradient in C costs no kernel tiles.
+    moves = jax.tree.map(lambda _, t: t is not None, problem, change)
+    moving, fixed = eqx.partition(problem, moves)
+    _, push = jax.jvp(
+        lambda part: rule.residual(solution, aux, eqx.combine(part, fixed)), (moving,), (change,)
+    )
+
+    def jacobian(direction: Any) -> Any:
+        return jax.jvp(lambda s: rule.residual(s, aux, problem), (solution,), (direction,))[1]
+
+    def inverse(_: Any, rhs: Any) -> Any:
+        return rule.inverse(rhs, aux, problem)
+
+    def transposed(_: Any, rhs: Any) -> Any:
+        return jax.linear_transpose(lambda r: inverse(None, r), rhs)(rhs)[0]
+
+    # Higher derivatives go through `jacobian`; a first derivative never runs it.
+    return lax.custom_linear_solve(
+        jacobian,
+        jax.tree.map(jnp.negative, push),
+        inverse,
+        None if rule.symmetric else transposed,
+        symmetric=rule.symmetric,
+    )

@@ -1,0 +1,256 @@
+"""The elastic net: min Σ w (y - X coef - b)² / (2 Σw) + Σⱼ l1ⱼ |coefⱼ| + l2ⱼ coefⱼ² / 2.
+
+Each step takes a working set, the support and the worst violators, and runs proximal steps on its
+Gram matrix. One pass over X then gives the duality gap of the whole problem.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import add_diagonal, eps_of, matmul, safe_divide, weighted_mean
+from jaxreg.core.tracing import select
+from jaxreg.solvers import driver
+from jaxreg.solvers.active_set import solve_active
+from jaxreg.solvers.implicit import Implicit
+from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
+
+_STEPS_A_CHECK = 10
+_STEPS_A_SET = 5000
+_PATIENCE = 5
+
+
+class Problem(eqx.Module):
+    """`tol` bounds the duality gap as a share of the objective at coef = 0."""
+
+    X: Float[Array, "n d"]
+    y: Float[Array, " n"]
+    w: Float[Array, " n"]
+    l1: Float[Array, " d"]
+    l2: Float[Array, " d"]
+    tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
+    start: Float[Array, " d"] | None = None
+    fit_intercept: bool = eqx.field(static=True, default=True)
+    positive: bool = eqx.field(static=True, default=False)
+
+
+class Moments(eqx.Module):
+    """The weights as shares, and the centres and root mean squares that they give."""
+
+    share: Float[Array, " n"]
+    centre: Float[Array, " d"]
+    level: Float[Array, ""]
+    norm: Float[Array, " d"]
+    target_norm: Float[Array, ""]
+
+
+class State(driver.State):
+    coef: Float[Array, " d"]
+    descent: Float[Array, " d"]
+    """Minus the gradient of the squared error."""
+    loss: Float[Array, ""]
+    """The mean squared error."""
+    best: Float[Array, " 2"]
+    """The least objective and the least gap so far."""
+    idle: Int[Array, ""]
+
+
+class _Columns(eqx.Module):
+    """What the duality gap needs to know of a set of columns."""
+
+    l1: Array
+    l2: Array
+    norm: Array
+    target_norm: Array
+    positive: bool = eqx.field(static=True)
+
+    def pull(self, descent: Array) -> Array:
+        return descent if self.positive else jnp.abs(descent)
+
+    def gap(self, coef: Array, descent: Array, loss: Array) -> Array:
+        """The relative duality gap, as a sum of terms that are each 0 at the optimum."""
+        # A gradient is known only to its rounding. Were that not allowed for, a small l1 could
+        # never be certified.
+        size = self.target_norm + jnp.linalg.norm(coef * self.norm)
+        rounding = 2 * eps_of(coef) * self.norm * size
+        ideal = self.l1 * jnp.sign(coef) + self.l2 * coef
+        descent = descent - jnp.clip(descent - ideal, -rounding, rounding)
+        pull, penalty = self.pull(descent), self.l1 * jnp.abs(coef) + self.l2 * coef**2 / 2
+        # No scaling makes an unpenalised column feasible, so it is charged for a move this long.
+        reach = jnp.abs(coef) + safe_divide(size, self.norm)
+
+        def at(scale: Array | float) -> Array:
+            excess = jnp.maximum(scale * pull - self.l1, 0)
+            conjugate = jnp.where(self.l2 > 0, safe_divide(excess**2, 2 * self.l2), excess * reach)
+            terms = jnp.abs(penalty + conjugate - scale * descent * coef)
+            return (1 - scale) ** 2 * loss / 2 + jnp.sum(terms)
+
+        # The dual point is the residual, scaled until it is feasible.
+        limits = jnp.where((self.l1 > 0) & (pull > self.l1), self.l1 / pull, 1)
+        gap = jnp.minimum(at(jnp.min(limits)), at(jnp.min(jnp.where(self.l2 > 0, 1, limits))))
+        return safe_divide(2 * gap, self.target_norm**2)
+
+
+def _columns(p: Problem, m: Moments, index: Any = slice(None)) -> _Columns:
+    return _Columns(p.l1[index], p.l2[index], m.norm[index], m.target_norm, p.positive)
+
+
+def _assess(p: Problem, m: Moments, old: State, coef: Array, fit: Array, n_iter: Array) -> State:
+    """The state at `coef`, whose centred predictions are `fit`."""
+    residual = p.y - m.level - fit
+    if p.fit_intercept:
+        residual = residual - jnp.sum(m.share * residual)
+    descent = jnp.sum((p.X - m.centre[None]) * (m.share * residual)[:, None], axis=0)
+    loss = jnp.sum(m.share * residual**2)
+    columns = _columns(p, m)
+    gap = columns.gap(coef, descent, loss)
+
+    # The gap need not fall at every step, but the objective does until rounding takes over.
+    objective = loss / 2 + jnp.sum(p.l1 * jnp.abs(coef) + p.l2 * coef**2 / 2)
+    progress = jnp.stack([objective, gap])
+    idle = jnp.where(jnp.any(progress < old.best), 0, old.idle + 1)
+    info = FitInfo.after_step(n_iter, gap, p.tol, p.max_iter, stalled=idle >= _PATIENCE)
+
+    support = jnp.sum(coef != 0, dtype=jnp.int32)
+    violators = jnp.sum((coef == 0) & (columns.pull(descent) > p.l1), dtype=jnp.int32)
+    size = support + jnp.minimum(violators, jnp.maximum(support // 2, 128))
+    return State(info, size, coef, descent, loss, jnp.minimum(progress, old.best), idle)
+
+
+@eqx.filter_jit
+def _start(p: Problem) -> tuple[Moments, State]:
+    share = p.w / jnp.sum(p.w)
+    centre, level = (
+        weighted_mean(a, p.w) if p.fit_intercept else jnp.zeros_like(a[0]) for a in (p.X, p.y)
+    )
+    norm = jnp.sqrt(jnp.sum((p.X - centre[None]) ** 2 * share[:, None], axis=0))
+    m = Moments(share, centre, level, norm, jnp.sqrt(jnp.sum(share * (p.y - level) ** 2)))
+    coef, fit = jnp.zeros_like(norm), jnp.zeros_like(p.y)
+    if p.start is not None:
+        coef = jnp.where((norm > 0) & (m.target_norm > 0), p.start, 0)
+        coef = jnp.maximum(coef, 0) if p.positive else coef
+        fit = jnp.sum((p.X - centre[None]) * coef[None], axis=1)
+    zero = jnp.int32(0)
+    blank = State(None, zero, coef, coef, level, jnp.full(2, jnp.inf, coef.dtype), zero)  # type: ignore[arg-type]
+    state = _assess(p, m, blank, coef, fit, zero)
+    overflowed = ~jnp.isfinite(jnp.sum(norm) + m.target_norm)
+    return m, eqx.tree_at(lambda s: s.info, state, state.info.mark(Status.NOT_FINITE, overflowed))
+
+
+def _largest_eigenvalue(product: Callable[[Array], Array], like: Array) -> Array:
+    def power(_: int, v: Array) -> Array:
+        return product(safe_divide(v, jnp.linalg.norm(v)))
+
+    generic = jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2) + 0.5
+    return jnp.linalg.norm(lax.fori_loop(0, 12, power, generic))
+
+
+def _step(context: tuple[Problem, Moments], state: State, capacity: int) -> State:
+    p, m = context
+    n, d = p.X.shape
+    excess = _columns(p, m).pull(state.descent) - p.l1
+    index: Any = slice(None)
+    if capacity < d:
+        score = jnp.where(m.norm > 0, excess / m.norm / m.target_norm, -jnp.inf)
+        score = jnp.where(state.coef != 0, jnp.inf, score).astype(jnp.float32)
+        index = lax.top_k(score, capacity)[1]
+    columns, first, descent = _columns(p, m, index), state.coef[index], state.descent[index]
+    centred = (p.X[:, index] - m.centre[index][None]).T
+    A = centred * jnp.sqrt(m.share)[None]
+    gram = matmul(A, A.T) if capacity <= 2 * n else None
+
+    def curvature(v: Array) -> Array:
+        return matmul(A, matmul(v, A)) if gram is None else matmul(gram, v)
+
+    # Solving the set exactly is wasted while columns outside it still violate their conditions.
+    complete = jnp.all(excess.at[index].set(0) <= 0)
+    goal = jnp.where(complete, 0.3 * p.tol, jnp.maximum(0.3 * p.tol, 0.03 * state.info.optimality))
+    unit = safe_divide(1.0, columns.norm)
+    bound = 1.1 * _largest_eigenvalue(lambda v: unit * curvature(unit * v), first)
+    prox = elastic_net_prox(columns.l1, columns.l2, positive=p.positive)
+
+    def block(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        point, inner, bound, _, n_iter = carry
+        optimiser = proximal_gradient(unit**2 / bound, prox)
+
+        def one(_: int, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            point, inner = carry
+            updates, inner = optimiser.update(curvature(point - first) - descent, inner, point)
+            return optax.apply_updates(point, updates), inner  # type: ignore[return-value]
+
+        before = inner.iterate
+        point, inner = lax.fori_loop(0, _STEPS_A_CHECK, one, (point, inner))
+        move = inner.iterate - first
+        turn = curvature(move)
+        loss = state.loss + jnp.sum(move * (turn - 2 * descent))
+        gap = columns.gap(inner.iterate, descent - turn, jnp.maximum(loss, 0))
+        # Power iteration can underestimate. A step that is too long shows as a move of more
+        # curvature than the bound, and the block is then taken again.
+        too_long = ~(jnp.sum(move * turn) <= 1.01 * bound * jnp.sum((move * columns.norm) ** 2))
+        point, inner = select(too_long, (before, optimiser.init(before)), (point, inner))
+        gap = jnp.where(too_long, jnp.inf, gap)
+        return point, inner, jnp.where(too_long, 2 * bound, bound), gap, n_iter + _STEPS_A_CHECK
+
+    limit = jnp.minimum(p.max_iter, state.info.n_iter + _STEPS_A_SET)
+    start = proximal_gradient(unit, prox).init(first)
+    carry = (first, start, jnp.maximum(bound, 1), jnp.full_like(goal, jnp.inf), state.info.n_iter)
+    _, inner, _, _, n_iter = lax.while_loop(lambda c: (c[3] > goal) & (c[4] < limit), block, carry)
+    coef = state.coef.at[index].set(inner.iterate)
+    return _assess(p, m, state, coef, matmul(inner.iterate, centred), n_iter)
+
+
+class Details(eqx.Module):
+    info: FitInfo
+    centre: Float[Array, " d"]
+    active: Bool[Array, " d"]
+
+
+Solution = tuple[Float[Array, " d"], Float[Array, ""]]
+"""The coefficients, and the prediction at the centre."""
+
+
+def _solve(p: Problem) -> tuple[Solution, Details]:
+    moments, state = _start(p)
+    state = driver.run(_step, (p, moments), state, _capacities(p.X.shape[1]))
+    return (state.coef, moments.level), Details(state.info, moments.centre, state.coef != 0)
+
+
+def _capacities(d: int) -> tuple[int, ...]:
+    return driver.ladder(256, d)
+
+
+def _residual(solution: Solution, details: Details, p: Problem) -> Solution:
+    free, level = solution
+    coef = jnp.where(details.active, free, 0)
+    X = p.X - details.centre[None]
+    error = p.w / jnp.sum(p.w) * (jnp.sum(X * coef[None], axis=1) + level - p.y)
+    slope = jnp.sum(X * error[:, None], axis=0) + p.l1 * jnp.sign(coef) + p.l2 * coef
+    return jnp.where(details.active, slope, free), jnp.sum(error) if p.fit_intercept else level
+
+
+def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
+    share = p.w / jnp.sum(p.w)
+
+    def block(index: Array) -> Array:
+        A = (p.X[:, index] - details.centre[index][None]).T * jnp.sqrt(share)[None]
+        return add_diagonal(matmul(A, A.T), p.l2[index])
+
+    def product(v: Array) -> Array:
+        X = p.X - details.centre[None]
+        return matmul(share * matmul(X, v), X) + p.l2 * v
+
+    slope = solve_active(block, product, details.active, rhs[0][:, None])[:, 0]
+    return jnp.where(details.active, slope, rhs[0]), rhs[1]
+
+
+def solve(problem: Problem) -> tuple[Float[Array, " d"], Float[Array, ""], FitInfo]:
+    """The coefficients, the intercept, and the status with the relative duality gap."""
+    (coef, level), details = Implicit(_solve, _residual, _inverse)(problem)
+    return coef, level - matmul(details.centre, coef), details.info

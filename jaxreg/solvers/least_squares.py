@@ -1,0 +1,200 @@
+"""Weighted least squares with a ridge term: min Σ w |y - X coef - b|² + alpha |coef|².
+
+Cholesky solves it where the conditioning allows, in the primal or the dual by shape. Otherwise a
+column-scaled QR and SVD find the rank and, when alpha is 0, the solution of least norm.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float, Int
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import (
+    add_diagonal,
+    cho_solve,
+    cholesky,
+    eps_of,
+    matmul,
+    safe_divide,
+    sum_over_tiles,
+    weighted_mean,
+)
+from jaxreg.core.tracing import select, when
+from jaxreg.solvers.implicit import Implicit
+
+
+class Problem(eqx.Module):
+    X: Float[Array, "n d"]
+    Y: Float[Array, "n k"]
+    w: Float[Array, " n"]
+    alpha: Float[Array, ""]
+    fit_intercept: bool = eqx.field(static=True)
+
+
+class Factors(eqx.Module):
+    """With H the centred XᵀWX + alpha I: H⁺ = root rootᵀ + (I - span spanᵀ) / alpha.
+
+    When alpha is 0, only the first term counts, and `span` is a basis of the row space of X.
+    """
+
+    root: Float[Array, "d r"]
+    span: Float[Array, "d r"]
+    rank: Int[Array, ""]
+
+
+class Details(eqx.Module):
+    """By-products of the solve. They carry no derivative."""
+
+    centre: Float[Array, " d"]
+    coef: Float[Array, "d k"]
+    factors: Factors
+
+
+Solution = tuple[Float[Array, "d k"], Float[Array, " k"]]
+"""The coefficients, and the prediction at the centre."""
+
+
+def _well_conditioned(inflation: Array) -> Array:
+    """Whether Cholesky keeps about two thirds of the digits, given variance inflation factors."""
+    return jnp.all(inflation < eps_of(inflation) ** (-1 / 3))
+
+
+def _primal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Array]:
+    d = p.X.shape[1]
+
+    def moments(w: Array, X: Array, Y: Array) -> tuple[Array, Array]:
+        X = X - centre[None]
+        weighted = (X * w[:, None]).T
+        return matmul(weighted, X), matmul(weighted, Y - level[None])
+
+    gram, moment = sum_over_tiles(moments, p.w, p.X, p.Y, width=d)
+    spread = jnp.diagonal(gram)
+    varies = spread > 0
+    scale = jnp.where(spread + p.alpha > 0, lax.rsqrt(spread + p.alpha), 0)
+    scaled = add_diagonal(gram * scale[:, None] * scale[None], p.alpha * scale**2 + (scale == 0))
+    inverse = solve_triangular(cholesky(scaled), jnp.eye(d, dtype=gram.dtype), lower=True)
+    root = scale[:, None] * inverse.T
+    inflation = jnp.sum(inverse**2, axis=0)
+    # Beside a large offset, a column's own rounding can pass for independent variation.
+    rounding = jnp.sum(p.w) * (eps_of(gram) * centre * scale) ** 2 * varies
+    ok = _well_conditioned(inflation) & jnp.all(inflation * rounding < 1e-4)
+    span = jnp.diag(scale > 0).astype(gram.dtype)
+    factors = Factors(root, span, jnp.sum(varies, dtype=jnp.int32))
+    return matmul(root, matmul(root.T, moment)), factors, ok & jnp.all(jnp.isfinite(spread))
+
+
+def _whiten(p: Problem, centre: Array, level: Array) -> tuple[Array, Array]:
+    root = jnp.sqrt(p.w)[:, None]
+    return root * (p.X - centre[None]), root * (p.Y - level[None])
+
+
+def _dual(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Array]:
+    A, B = _whiten(p, centre, level)
+    gram = matmul(A, A.T)
+    if p.fit_intercept:
+        # Centring leaves a null direction that no solution uses. Filling it keeps the conditioning.
+        null = jnp.sqrt(p.w * jnp.mean(jnp.diagonal(gram)) / jnp.sum(p.w))
+        gram = gram + null[:, None] * null[None]
+    gram = add_diagonal(gram, p.alpha)
+    L = cholesky(gram)
+    ok = (p.alpha > 0) & _well_conditioned(jnp.diagonal(gram) / jnp.diagonal(L) ** 2)
+    span = solve_triangular(L, A, lower=True).T  # by Woodbury's identity; only derivatives use it
+    factors = Factors(jnp.zeros_like(span), span, jnp.int32(len(A)))
+    return matmul(cho_solve(L, B).T, A).T, factors, ok
+
+
+def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors]:
+    A, B = _whiten(p, centre, level)
+    (n, d), eps = A.shape, eps_of(A)
+    peak = jnp.max(jnp.abs(A), axis=0)  # divided out first, so that no square overflows
+    norm = peak * jnp.linalg.norm(A * safe_divide(1.0, peak)[None], axis=0)
+    A = A * safe_divide(1.0, norm)[None]
+    if n > d:
+        R = jnp.linalg.qr(jnp.concatenate([A, B], axis=1), mode="r")
+        A, B = R[:d, :d], R[:d, d:]
+    U, s, Vt = jnp.linalg.svd(A, full_matrices=False)
+
+    # A direction counts if it stands above the rounding of the factorisation and of the data.
+    offset = safe_divide(jnp.sqrt(jnp.sum(p.w)) * jnp.abs(centre), norm)
+    kept = s > eps * (16 * s[0] + jnp.linalg.norm(Vt * offset[None], axis=1))
+    order = jnp.argsort(~kept, stable=True)
+    U, s, Vt, kept = U[:, order], s[order], Vt[order], kept[order]
+    rank = jnp.sum(kept, dtype=jnp.int32)
+    rows = jnp.where(kept[:, None], Vt * norm[None], 0)
+
+    # Solving within the row space gives the least norm. QR needs graded rows largest first.
+    by_size = jnp.argsort(-norm)
+    span = jnp.linalg.qr(rows.T[by_size])[0][jnp.argsort(by_size)] * kept[None]
+    span = jnp.where(rank == d, jnp.eye(*span.shape, dtype=A.dtype), span) * (norm > 0)[:, None]
+    penalty = jnp.diag(jnp.where(kept, jnp.sqrt(p.alpha), 1))
+    Q, R = jnp.linalg.qr(jnp.concatenate([s[:, None] * matmul(rows, span), penalty]))
+    z = solve_triangular(R, matmul(Q[: len(s)].T, matmul(U.T, B)))
+    root = solve_triangular(R, span.T, trans=1).T
+    return matmul(span, z), Factors(root, span, rank)
+
+
+def _solve(p: Problem) -> tuple[Solution, Details]:
+    n, d = p.X.shape
+    centre, level = (
+        weighted_mean(a, p.w) if p.fit_intercept else jnp.zeros_like(a[0]) for a in (p.X, p.Y)
+    )
+    coef, factors, ok = (_primal if n >= d else _dual)(p, centre, level)
+    # LAPACK's SVD may never return from a matrix that is not finite.
+    needed = ~ok & jnp.isfinite(jnp.sum(centre) + jnp.sum(level) + p.alpha)
+    blank = (jnp.full_like(coef, jnp.nan), jax.tree.map(jnp.zeros_like, factors))
+    coef, factors = select(
+        ok, (coef, factors), when(needed, lambda _: _orthogonal(p, centre, level), blank)
+    )
+    return (coef, level), Details(centre, coef, factors)
+
+
+def _off_span(factors: Factors, v: Array) -> Array:
+    return v - matmul(factors.span, matmul(factors.span.T, v))
+
+
+def _on_span(factors: Factors, v: Array) -> Array:
+    return matmul(factors.root, matmul(factors.root.T, v))
+
+
+def _has_null_space(factors: Factors) -> Array:
+    return factors.rank < len(factors.root)
+
+
+def _residual(solution: Solution, details: Details, p: Problem) -> Solution:
+    coef, level = solution
+    X = p.X - details.centre[None]
+    error = p.w[:, None] * (matmul(X, coef) + level[None] - p.Y)
+    # With no penalty, the condition across the null space is least norm: coef = Xᵀ dual.
+    dual = lax.stop_gradient(p.w[:, None] * matmul(X, _on_span(details.factors, details.coef)))
+    stray = _off_span(details.factors, coef - matmul(dual.T, X).T)
+    stray = jnp.where((p.alpha == 0) & _has_null_space(details.factors), stray, 0)
+    slope = matmul(error.T, X).T + p.alpha * coef + stray
+    return slope, jnp.sum(error, axis=0) if p.fit_intercept else level
+
+
+def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
+    slope, level = rhs
+    stray = _off_span(details.factors, slope) / jnp.where(p.alpha > 0, p.alpha, 1)
+    slope = _on_span(details.factors, slope) + jnp.where(_has_null_space(details.factors), stray, 0)
+    return slope, level / jnp.sum(p.w) if p.fit_intercept else level
+
+
+@eqx.filter_jit
+def solve(
+    X: Float[Array, "n d"],
+    y: Float[Array, "n *k"],
+    w: Float[Array, " n"],
+    alpha: Float[Array, ""],
+    fit_intercept: bool,
+    keep_details: bool = False,
+) -> tuple[Float[Array, "d *k"], Float[Array, "*k"], Details | None, FitInfo]:
+    """The coefficients, the intercept, by-products if asked for, and the status."""
+    problem = Problem(X, y.reshape(len(y), -1), w, alpha, fit_intercept)
+    (coef, level), details = Implicit(_solve, _residual, _inverse)(problem)
+    intercept = level - matmul(details.centre, coef)
+    info = FitInfo.of(Status.CONVERGED, 1, jnp.zeros((), X.dtype))
+    kept = details if keep_details else None
+    return coef.reshape(-1, *y.shape[1:]), intercept.reshape(y.shape[1:]), kept, info

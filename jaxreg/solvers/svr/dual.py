@@ -1,0 +1,92 @@
+"""The dual of support vector regression, and its optimality conditions.
+
+    min aᵀKa / 2 - yᵀa + epsilon |a|₁   with Σa = 0 and |a| ≤ bound
+
+nu-SVR has no epsilon term. It has |a|₁ ≤ budget instead, and epsilon is that constraint's
+multiplier. With residual r = y - Ka, the tube's edges are b + epsilon and b - epsilon.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.core.linalg import eps_of
+from jaxreg.kernels import Kernel
+from jaxreg.solvers import driver
+
+
+class Problem(eqx.Module):
+    """Exactly one of `epsilon` and `budget` is set. `tol` bounds `violation`, in y's units."""
+
+    kernel: Kernel
+    X: Float[Array, "n d"]
+    y: Float[Array, " n"]
+    bound: Float[Array, " n"]
+    epsilon: Float[Array, ""] | None
+    budget: Float[Array, ""] | None
+    tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
+    start: Float[Array, " n"] | None = None
+    solver: str = eqx.field(static=True, default="auto")
+
+
+class State(driver.State):
+    a: Float[Array, " n"]
+    residual: Float[Array, " n"]
+
+
+def slack(p: Problem, a: Array) -> Array:
+    """What nu-SVR has left of its budget, with rounding error counted as nothing."""
+    if p.budget is None:
+        return jnp.full((), jnp.inf, a.dtype)
+    left = p.budget - jnp.sum(jnp.abs(a))
+    return jnp.where(left > 16 * eps_of(a) * p.budget, left, 0)
+
+
+def gains(a: Array, residual: Array, bound: Array, epsilon: Array) -> tuple[Array, Array]:
+    """The objective's rate of fall on raising each a, and of rise on lowering it.
+
+    At the optimum no `up` exceeds any `down`, and the intercept lies between them.
+    """
+    up = jnp.where(a < bound, residual - jnp.where(a >= 0, epsilon, -epsilon), -jnp.inf)
+    down = jnp.where(a > -bound, residual - jnp.where(a > 0, epsilon, -epsilon), jnp.inf)
+    return up, down
+
+
+def middle(low: Array, high: Array) -> Array:
+    """The middle of an interval, or its finite end."""
+    return jnp.where(jnp.isinf(low), high, jnp.where(jnp.isinf(high), low, (low + high) / 2))
+
+
+def edge_limits(a: Array, residual: Array, bound: Array) -> tuple[Array, Array]:
+    """The limits from below and from above that each row puts on the upper and the lower edge."""
+    raises = jnp.stack([(a >= 0) & (a < bound), a < 0])
+    lowers = jnp.stack([a > 0, (a <= 0) & (a > -bound)])
+    return jnp.where(raises, residual[None], -jnp.inf), jnp.where(lowers, residual[None], jnp.inf)
+
+
+def learned_epsilon(a: Array, residual: Array, bound: Array, slack: Array) -> Array:
+    """nu-SVR's best guess of epsilon, which is 0 while its budget is not spent."""
+    low, high = edge_limits(a, residual, bound)
+    upper, lower = middle(low.max(axis=1), high.min(axis=1))
+    half = (upper - lower) / 2
+    return jnp.where((slack == 0) & jnp.isfinite(half), jnp.maximum(half, 0), 0)
+
+
+def current_epsilon(p: Problem, a: Array, residual: Array) -> Array:
+    return learned_epsilon(a, residual, p.bound, slack(p, a)) if p.epsilon is None else p.epsilon
+
+
+def violation(p: Problem, a: Array, residual: Array) -> Array:
+    """The worst violation of the optimality conditions: libsvm's stopping measure."""
+    up, down = gains(a, residual, p.bound, current_epsilon(p, a, residual))
+    return jnp.where(jnp.isfinite(residual).all(), jnp.maximum(up.max() - down.min(), 0), jnp.nan)
+
+
+def is_free(a: Array, bound: Array) -> Bool[Array, " n"]:
+    return (a != 0) & (jnp.abs(a) < bound)
+
+
+def rounding(a: Array, diagonal: Array) -> Array:
+    """About the rounding error in a freshly computed residual."""
+    return eps_of(a) * jnp.sqrt(jnp.sum(a * a * diagonal) * jnp.max(diagonal * (a != 0)))
