@@ -49,6 +49,14 @@ def typed_column(cells: Cells, notation: Notation, options: Options) -> Any:
     return narrow(_labels(cells))
 
 
+def is_plain(cells: Cells, notation: Notation, options: Options) -> bool:
+    """Whether cells hold some bare numbers and nothing else, and no option alters their meaning."""
+    if options.missing or cells.name in options.categorical:
+        return False
+    values = notation.read_plain(cells.texts)
+    return values is not None and not np.isnan(values).all()
+
+
 def without_markers(cells: Cells, markers: Sequence[str]) -> Cells:
     """The cells, with the user's own marks for no value emptied."""
     if not markers:
@@ -95,6 +103,15 @@ def label(value: Any) -> str:
         return str(int(value))
     text = "" if value is None else unicodedata.normalize("NFC", str(value))
     return " ".join(text.split())
+
+
+def spelling(level: str) -> object:
+    """What the ways of writing one level share, such as "4" and "4.0" or "Oslo" and "OSLO"."""
+    number = Notation().read(level)
+    # Beyond 2**53 different codes would round to one float.
+    if number and abs(number[0]) < 2**53:
+        return number
+    return unicodedata.normalize("NFKC", level).casefold().rstrip(".")
 
 
 def narrow(labels: pd.Categorical) -> Any:

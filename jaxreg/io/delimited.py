@@ -5,21 +5,25 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 import pandas as pd
 
 from jaxreg.core.errors import warn
-from jaxreg.io.cells import Grid, Options, check_names
-from jaxreg.io.columns import label, typed_column
+from jaxreg.io.cells import Cells, Grid, Options, check_names
+from jaxreg.io.columns import is_plain, label, typed_column, without_markers
 from jaxreg.io.numerals import Notation, find_notation, is_missing, is_number, mostly_numbers
+from jaxreg.io.regular import read_regular
 
 Row = tuple[int, list[str]]
+Columns = Iterable[tuple[int, Cells | np.ndarray]]
 
 # A tie goes to the earlier one: commas also occur inside numbers and names.
 _SEPARATORS = "\t;|,"
 _SAMPLE_ROWS = 200
-_TOTAL = re.compile(r"[\W_]*(?:(?:grand )?totals?|sum)\b", re.I)
+_TOTAL = re.compile(r"[\W_]*(?:(?:grand )?totals?|sum)[\W_]*", re.I)
 
 
 def read_delimited(lines: list[str], options: Options) -> pd.DataFrame:
@@ -40,23 +44,77 @@ def read_delimited(lines: list[str], options: Options) -> pd.DataFrame:
     names = [name or f"column {j + 1}" for j, name in enumerate(header)]
     check_names(names, options)
 
-    body = _rows(_without_totals(lines, separator, start), separator, start)
-    grid = Grid(_of_width(body, header, separator), len(names))
-    wanted = {name: j for j, name in enumerate(names) if options.wants(name)}
-    if options.decimal:
-        notation = Notation(options.decimal, certain=True)
-    else:
-        free = (
-            grid.column(j, name) for name, j in wanted.items() if name not in options.categorical
-        )
-        notation = find_notation(free, expect_commas=separator == ";")
+    body = _Body(_trimmed(lines, separator, start), start, separator, header, names, options)
+    notation, columns = body.quickly() or body.carefully()
     table = {}
-    for name, j in wanted.items():
-        cells = grid.column(j, name)
+    for j, column in columns:
+        if isinstance(column, np.ndarray):
+            table[names[j]] = column
         # A separator at the end of each line makes a column with no name and no values.
-        if header[j] or any(map(str.strip, cells.texts)):
-            table[name] = typed_column(cells, notation, options)
+        elif header[j] or any(map(str.strip, column.texts)):
+            table[names[j]] = typed_column(column, notation, options)
     return pd.DataFrame(table, copy=False)
+
+
+@dataclass(frozen=True)
+class _Body:
+    """The data rows, `lines[start:]`. Both ways of reading them give the same table."""
+
+    lines: list[str]
+    start: int
+    separator: str
+    header: list[str]
+    names: list[str]
+    options: Options
+
+    def carefully(self) -> tuple[Notation, Columns]:
+        grid = self._grid(None)
+        return self._notation(cells for _, cells in self._cells(grid)), self._cells(grid)
+
+    def quickly(self) -> tuple[Notation, Columns] | None:
+        if len(self.lines) - self.start <= _SAMPLE_ROWS:
+            return None
+        sample = dict(self._cells(self._grid(_SAMPLE_ROWS)))
+        try:
+            guess = self._notation(sample.values())
+        except ValueError:
+            return None
+        if self.separator == ";" and not guess.certain:
+            return None
+        numeric = [j for j, cells in sample.items() if is_plain(cells, guess, self.options)]
+        lines = self.lines[self.start :]
+        read = read_regular(lines, self.separator, guess.decimal, len(self.names), numeric)
+        if read is None:
+            return None
+        places = range(self.start + 1, len(self.lines) + 1)
+        texts = {
+            j: Cells(self.names[j], read[j].tolist(), places)
+            for j in sample
+            if read[j].dtype == object
+        }
+        notation = self._notation({**sample, **texts}.values())
+        if notation.decimal != guess.decimal:
+            return None
+        return notation, [(j, texts.get(j, read[j])) for j in sample]
+
+    def _grid(self, n_rows: int | None) -> Grid:
+        rows = islice(_rows(self.lines, self.separator, self.start), n_rows)
+        return Grid(_of_width(rows, self.header, self.separator), len(self.names))
+
+    def _cells(self, grid: Grid) -> Iterator[tuple[int, Cells]]:
+        for j, name in enumerate(self.names):
+            if self.options.wants(name):
+                yield j, grid.column(j, name)
+
+    def _notation(self, columns: Iterable[Cells]) -> Notation:
+        if self.options.decimal:
+            return Notation(self.options.decimal, certain=True)
+        free = (
+            without_markers(cells, self.options.missing)
+            for cells in columns
+            if cells.name not in self.options.categorical
+        )
+        return find_notation(free, expect_commas=self.separator == ";")
 
 
 def _rows(lines: list[str], separator: str, start: int) -> Iterator[Row]:
@@ -124,19 +182,17 @@ def _find_header(sample: list[Row]) -> int:
     return at
 
 
-def _without_totals(lines: list[str], separator: str, start: int) -> list[str]:
-    """The lines, less a spreadsheet's closing row of totals, which would pass for an outlier."""
-    filled = (i for i in range(len(lines) - 1, start, -1) if lines[i].strip(separator + ' \t"'))
-    last = next(filled, None)
-    if last is None:
-        return lines
-    first_cell = lines[last].lstrip(separator).partition(separator)[0]
-    if not _TOTAL.fullmatch(first_cell.rstrip(' :"')):
-        return lines
-    if any(first_cell in line for line in lines[start:last]):
-        return lines
-    warn(f"Line {last + 1} is left out as a row of totals.")
-    return lines[:last]
+def _trimmed(lines: list[str], separator: str, start: int) -> list[str]:
+    """The lines, less closing blank rows and a row of totals, which would pass for an outlier."""
+    filled = (i for i in range(len(lines) - 1, start, -1) if lines[i].strip(separator + " \t"))
+    last = next(filled, start)
+    lines = lines[: last + 1]
+    first_cell = lines[-1].lstrip(separator).partition(separator)[0]
+    earlier = (first_cell in line for line in islice(lines, start, last))
+    if last > start and _TOTAL.fullmatch(first_cell) and not any(earlier):
+        warn(f"Line {last + 1} is left out as a row of totals.")
+        return _trimmed(lines[:last], separator, start)
+    return lines
 
 
 def _of_width(rows: Iterable[Row], header: list[str], separator: str) -> Iterator[Row]:

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
+from jaxreg.core import memory
 from jaxreg.core.errors import warn
 from jaxreg.io.cells import listed
+from jaxreg.io.columns import spelling
 from jaxreg.io.layout import Column, Layout, numeric_values, target_values
-from jaxreg.io.numerals import Notation, is_missing
+from jaxreg.io.numerals import is_missing
 from jaxreg.io.table import Source, column_kind, read_table
 
 Style = Literal["one-hot", "reference", "raw"]
-
-MAX_ONE_HOT_BYTES = 4 * 2**30
 
 
 class Feature(NamedTuple):
@@ -93,7 +93,7 @@ class Encoder(eqx.Module):
                 codes = _level_codes(rows[column.name], column)
                 count = np.bincount(codes[codes >= 0], minlength=len(column.levels))
                 counts[column.name] = count
-                shares = (count / max(count.sum(), 1))[_indicated(count, style)]
+                shares = (count / max(int(count.sum()), 1))[_indicated(count, style)]
                 statistics += [
                     (s, True, 0.0, 1.0) for s in ([np.nan] if style == "raw" else shares)
                 ]
@@ -209,17 +209,11 @@ def _level_codes(cells: pd.Series, column: Column) -> np.ndarray:
     labels = cells.cat.categories.tolist()
     codes = [exact.get(text, -1) for text in labels]
     if -1 in codes:
-        keys = [_spelling(level) for level in column.levels]
+        keys = [spelling(level) for level in column.levels]
         uses = Counter(keys)
         loose = {key: i for i, key in enumerate(keys) if uses[key] == 1}
-        codes = [exact.get(text, loose.get(_spelling(text), -1)) for text in labels]
+        codes = [exact.get(text, loose.get(spelling(text), -1)) for text in labels]
     return np.array([*codes, -1])[cells.cat.codes.to_numpy()]
-
-
-def _spelling(text: str) -> object:
-    number = Notation().read(text)
-    # Beyond 2**53 different codes would round to one float.
-    return number if number and abs(number[0]) < 2**53 else text.casefold()
 
 
 def _numbers(cells: pd.Series, column: Column) -> np.ndarray:
@@ -245,11 +239,12 @@ def _moments(values: np.ndarray) -> tuple[float, float]:
 
 def _check_size(layout: Layout, style: Style, n_rows: int) -> None:
     n_levels = sum(len(column.levels) for column in layout.columns)
-    size = n_rows * n_levels * np.dtype(layout.dtype).itemsize
-    if style != "raw" and size > MAX_ONE_HOT_BYTES:
-        widest = max(layout.columns, key=lambda column: len(column.levels))
-        raise ValueError(
-            f"One-hot encoding {n_rows:,} rows would take {size / 2**30:,.1f} GiB, over the limit "
-            f"of {MAX_ONE_HOT_BYTES / 2**30:g}: column {widest.name!r} has {len(widest.levels):,} "
-            "levels. Drop the column, merge its rare levels, or use fewer rows at a time."
-        )
+    if style == "raw" or not n_levels:
+        return
+    widest = max(layout.columns, key=lambda column: len(column.levels))
+    # A fit holds X here, X on the device, and at least one working copy.
+    memory.require(
+        3 * n_rows * n_levels * np.dtype(layout.dtype).itemsize,
+        f"One-hot encoding {n_rows:,} rows",
+        f"Column {widest.name!r} has {len(widest.levels):,} levels: drop it or merge some.",
+    )

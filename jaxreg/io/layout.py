@@ -10,7 +10,7 @@ import pandas as pd
 
 from jaxreg.core.errors import warn
 from jaxreg.io.cells import listed, require_columns
-from jaxreg.io.columns import label, seldom_repeat
+from jaxreg.io.columns import label, seldom_repeat, spelling
 from jaxreg.io.numerals import Notation, is_missing
 from jaxreg.io.table import Kind, Source, as_names, column_kind, read_table
 
@@ -167,6 +167,12 @@ def _describe(column: pd.Series) -> Column:
     if kind in ("numeric", "datetime"):
         return Column(str(column.name), kind)
     levels = column.astype("category").cat.remove_unused_categories().cat.categories
+    first: dict[object, str] = {}
+    for level in levels:
+        # Short codes such as "a" and "A" often differ on purpose.
+        if len(level) > 2 and (other := first.setdefault(spelling(level), level)) != level:
+            warn(f"Column {column.name!r} has {other!r} and {level!r}, kept as different levels.")
+            break
     return Column(str(column.name), "categorical", tuple(levels.tolist()))
 
 

@@ -21,9 +21,14 @@ def saved_name(cls: type) -> str:
 
 
 def own_classes() -> list[type]:
-    """Every module and enum class that jaxreg defines."""
+    """The module and enum classes of jaxreg that a file may hold.
+
+    Those of solvers are left out: they are working state, free to change and to share names.
+    """
     found = {*_subclasses(eqx.Module), *_subclasses(enum.Enum)}
-    return [cls for cls in found if _is_own(cls)]
+    return [
+        cls for cls in found if _is_own(cls) and not cls.__module__.startswith("jaxreg.solvers")
+    ]
 
 
 def _subclasses(base: type) -> Iterator[type]:
@@ -47,7 +52,7 @@ class NodeWriter:
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
-        self._own_names = [saved_name(cls) for cls in own_classes()]
+        self._own = own_classes()
 
     def write(self, value: Any, where: str) -> Any:
         """The node for `value`, which errors call `where`."""
@@ -102,7 +107,9 @@ class NodeWriter:
         name = saved_name(cls)
         if not _is_own(cls):
             return {"class": name, "custom": True}
-        if self._own_names.count(name) > 1:
+        if cls not in self._own:
+            raise ValueError(f"Cannot save {where}: {name} is a solver's working state.")
+        if sum(saved_name(other) == name for other in self._own) > 1:
             raise ValueError(f"Cannot save {where}: two jaxreg classes are saved as {name!r}.")
         return {"class": name}
 
@@ -138,7 +145,7 @@ class NodeReader:
             case {"type": "dtype", "name": name}:
                 return np.dtype(name)
             case {"type": "key", "file": file, "impl": impl}:
-                return jax.random.wrap_key_data(self._fetch(file), impl=impl)
+                return jax.random.wrap_key_data(jax.numpy.asarray(self._fetch(file)), impl=impl)
             case {"type": "scalar", "file": file}:
                 return self._fetch(file)[()]
             case {"type": "array", "file": file}:

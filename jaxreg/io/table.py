@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from jaxreg.io.dates import to_instants
 from jaxreg.io.delimited import read_delimited
 from jaxreg.io.numerals import Notation
 
-Source = pd.DataFrame | str | os.PathLike[str]
+Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 Kind = Literal["numeric", "categorical", "datetime", "text"]
 
 
@@ -142,7 +142,8 @@ def _from_series(column: pd.Series, name: str, options: Options) -> Any:
     declared = name in options.categorical or types.is_bool_dtype(column)
     # The "string" dtype, unlike object and "str", is a choice: such a column is never parsed.
     if declared or (getattr(column.dtype, "na_value", None) is pd.NA and column.dtype == "string"):
-        labels = categorical(*pd.factorize(column), sort=True)
+        codes, distinct = pd.factorize(column)
+        labels = categorical(codes, distinct, sort=True)
         return labels if declared else narrow(labels)
     if types.is_datetime64_any_dtype(column):
         return to_instants(column)
