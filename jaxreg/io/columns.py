@@ -38,9 +38,11 @@ def typed_column(cells: Cells, notation: Notation, options: Options) -> Any:
     # A few words are slips. Many are part of a code, as in ticket numbers or "0, 1, 2, 3+".
     if stray.sum() <= max(1, 0.05 * pd.notna(values).sum()):
         mark = "set decimal=',' or '.', " if what == "number" and "," in cells.texts[row] else ""
+        top = row == 0 and cells.unit == "line"
+        names = f" If that line names the columns, set header_line={cells.places[0]}." * top
         raise ValueError(
             f"{problem}, unlike the rest of its column. Correct it, {mark}list it in "
-            f"missing=[...] if it means no value, or set categorical=[{cells.name!r}]."
+            f"missing=[...] if it means no value, or set categorical=[{cells.name!r}].{names}"
         )
     warn(
         f"Column {cells.name!r} is read as labels, because {problem}, nor are {stray.sum() - 1} "

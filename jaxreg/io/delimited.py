@@ -168,8 +168,11 @@ def _find_header(sample: list[Row]) -> int:
     line, header = sample[at]
     below = [row for row in rows[at:] if len(row) == len(header)]
     numeric = [cell for j, cell in enumerate(header) if mostly_numbers([row[j] for row in below])]
-    numbered = [cell for cell in header if cell] == [str(j) for j in range(sum(map(bool, header)))]
-    if numeric and not numbered and all(is_number(c) or is_missing(c) for c in numeric):
+    # pandas names unnamed columns 0, 1, 2 and so on.
+    named = [cell for cell in header if cell]
+    numbered = len(named) > 2 and named == [str(j) for j in range(len(named))]
+    numeric = [cell for cell in numeric if not is_missing(cell)]
+    if numeric and not numbered and all(map(is_number, numeric)):
         if at:
             raise ValueError(
                 f"line {sample[at - 1][0]} does not name all {len(used)} columns of line {line}. "

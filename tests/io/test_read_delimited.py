@@ -134,6 +134,8 @@ def test_unusable_files(read, content, message):
         ("a;b\n1,5;x\n2,5;y\n3.5;z\n", "comma, but line 4", {"missing": ["3.5"]}, 1.5),
         ("a,b\n01/02/2024,1\n", "line 2.*dayfirst", {"dayfirst": True}, pd.Timestamp("2024-2-1")),
         ("7,M,2.5\n8,F,3.5\n", "line 1.*header_line=0", {"header_line": 0}, 7),
+        ("Prices, by day\n\na,b\n5,1\n6,2\n", "header_line=3", {"header_line": 3}, 5),
+        ("0,1\n1,3\n", "header_line=0", {"header_line": 0}, 0),
         ("a,2023,2024\nx,1,2\ny,3,4\n", "header_line=1", {"header_line": 1}, "x"),
         ("a,b\né,1\n".encode("cp1252"), "set encoding", {"encoding": "cp1252"}, "é"),
         ("a,b\n1,1\n2,1\n3+,1\n", r"categorical=\['a'\]", {"categorical": ["a"]}, "1"),
@@ -143,6 +145,10 @@ def test_doubt_names_the_option_that_settles_it(read, content, message, option, 
     with pytest.raises(ValueError, match=message):
         read(content)
     assert read(content, **option).iloc[0, 0] == first
+
+
+def test_row_labels_may_go_unnamed(read):
+    assert list(read(",city\n0,Oslo\n1,Bern\n")) == ["column 1", "city"]
 
 
 def test_words_for_nothing_are_levels_among_labels(read):
