@@ -36,7 +36,9 @@ class Matern(TiledKernel):
         if self.nu == math.inf:
             return jnp.exp(-0.5 * squared)
         r = safe_sqrt(2 * float(self.nu) * squared)
-        return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r * r / 3}[self.nu] * jnp.exp(-r)
+        return jnp.exp(-r) * (
+            1 if self.nu == 0.5 else 1 + r if self.nu == 1.5 else 1 + r + r * r / 3
+        )
 
 
 class Laplacian(TiledKernel):

@@ -18,7 +18,7 @@ def pearson(x: Any, y: Any = None, sample_weight: Any = None) -> Float[Array, ".
     """The correlation of each column of `x` with each column of `y`, which defaults to `x`.
 
     Two vectors give a number, a matrix and a vector give a vector, and a matrix alone gives its
-    correlation matrix. The correlation of a constant column is undefined: it is NaN, with a warning.
+    correlation matrix. A constant column has none: it gives NaN, with a warning.
     """
     given = x, x if y is None else y
     x = checks.as_float(x, "x")

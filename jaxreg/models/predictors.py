@@ -71,7 +71,7 @@ def compact(X: Array, coef: Float[Array, " n"]) -> tuple[Array, Array, Int[Array
         return X, coef, jnp.arange(len(coef), dtype=jnp.int32)
     zero = np.asarray(coef) == 0
     rows = np.argsort(zero, stable=True)[: bucket(int(np.sum(~zero)), len(zero))]
-    return _take(X, coef, rows.astype(np.int32))
+    return _take(X, coef, jnp.asarray(rows.astype(np.int32)))
 
 
 @eqx.filter_jit

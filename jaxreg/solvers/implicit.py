@@ -8,6 +8,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Implicit:
       which carries the status, the active set and any factorisation.
     - `residual(solution, aux, problem)` is zero at the solution, and is shaped like it.
     - `inverse(rhs, aux, problem)` solves J x = rhs, where J is the residual's Jacobian in the
-      solution. It may loop if J is `symmetric`; otherwise JAX must be able to transpose it.
+      solution. It may loop if J is `symmetric`; otherwise JAX must be able to differentiate it.
 
     All three are module-level functions, so that compiled code is reused.
     """
@@ -53,20 +55,19 @@ def _tangent(rule: Implicit, solution: Any, aux: Any, problem: Any, change: Any)
         lambda part: rule.residual(solution, aux, eqx.combine(part, fixed)), (moving,), (change,)
     )
 
-    def jacobian(direction: Any) -> Any:
-        return jax.jvp(lambda s: rule.residual(s, aux, problem), (solution,), (direction,))[1]
+    # One flat vector, because JAX cannot transpose a solve of which some leaves are constant.
+    flat, unflatten = ravel_pytree(push)
 
-    def inverse(_: Any, rhs: Any) -> Any:
-        return rule.inverse(rhs, aux, problem)
+    def jacobian(direction: Array) -> Array:
+        at = (solution,), (unflatten(direction),)
+        return ravel_pytree(jax.jvp(lambda s: rule.residual(s, aux, problem), *at)[1])[0]
 
-    def transposed(_: Any, rhs: Any) -> Any:
-        return jax.linear_transpose(lambda r: inverse(None, r), rhs)(rhs)[0]
+    def inverse(_: Any, rhs: Array) -> Array:
+        return ravel_pytree(rule.inverse(unflatten(rhs), aux, problem))[0]
+
+    def transposed(_: Any, rhs: Array) -> Array:
+        return jax.vjp(lambda r: inverse(None, r), jnp.zeros_like(rhs))[1](rhs)[0]
 
     # Higher derivatives go through `jacobian`; a first derivative never runs it.
-    return lax.custom_linear_solve(
-        jacobian,
-        jax.tree.map(jnp.negative, push),
-        inverse,
-        None if rule.symmetric else transposed,
-        symmetric=rule.symmetric,
-    )
+    transpose = None if rule.symmetric else transposed
+    return unflatten(lax.custom_linear_solve(jacobian, -flat, inverse, transpose, rule.symmetric))

@@ -82,15 +82,16 @@ class _Columns(eqx.Module):
         rounding = 2 * eps_of(coef) * self.norm * size
         ideal = self.l1 * jnp.sign(coef) + self.l2 * coef
         descent = descent - jnp.clip(descent - ideal, -rounding, rounding)
-        pull, penalty = self.pull(descent), self.l1 * jnp.abs(coef) + self.l2 * coef**2 / 2
+        pull = self.pull(descent)
         # No scaling makes an unpenalised column feasible, so it is charged for a move this long.
         reach = jnp.abs(coef) + safe_divide(size, self.norm)
 
         def at(scale: Array | float) -> Array:
-            excess = jnp.maximum(scale * pull - self.l1, 0)
-            conjugate = jnp.where(self.l2 > 0, safe_divide(excess**2, 2 * self.l2), excess * reach)
-            terms = jnp.abs(penalty + conjugate - scale * descent * coef)
-            return (1 - scale) ** 2 * loss / 2 + jnp.sum(terms)
+            absorbed = jnp.clip(scale * descent, -jnp.inf if self.positive else -self.l1, self.l1)
+            left = jnp.abs(scale * descent - absorbed - self.l2 * coef)
+            smooth = jnp.where(self.l2 > 0, safe_divide(left**2, 2 * self.l2), left * reach)
+            sharp = jnp.abs(coef * (self.l1 * jnp.sign(coef) - absorbed))
+            return (1 - scale) ** 2 * loss / 2 + jnp.sum(smooth + sharp)
 
         # The dual point is the residual, scaled until it is feasible.
         limits = jnp.where((self.l1 > 0) & (pull > self.l1), self.l1 / pull, 1)

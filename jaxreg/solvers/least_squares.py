@@ -128,7 +128,7 @@ def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors
     # Solving within the row space gives the least norm. QR needs graded rows largest first.
     by_size = jnp.argsort(-norm)
     span = jnp.linalg.qr(rows.T[by_size])[0][jnp.argsort(by_size)] * kept[None]
-    span = jnp.where(rank == d, jnp.eye(*span.shape, dtype=A.dtype), span) * (norm > 0)[:, None]
+    span = jnp.where(rank == d, jnp.eye(d, len(s), dtype=A.dtype), span) * (norm > 0)[:, None]
     penalty = jnp.diag(jnp.where(kept, jnp.sqrt(p.alpha), 1))
     Q, R = jnp.linalg.qr(jnp.concatenate([s[:, None] * matmul(rows, span), penalty]))
     z = solve_triangular(R, matmul(Q[: len(s)].T, matmul(U.T, B)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -50,7 +51,7 @@ def proximal_gradient(
                 "proximal_gradient needs the parameters: update(grads, state, params)."
             )
         steps = step_size
-        if jax.tree.structure(steps) != jax.tree.structure(params):
+        if eqx.is_array_like(steps):
             steps = jax.tree.map(lambda _: step_size, params)
         new = prox(jax.tree.map(lambda x, s, g: x - s * g, params, steps, gradient), steps)
 

@@ -1,0 +1,82 @@
+"""Ridge and the lasso."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import jaxreg
+from benchmarks.data import linear
+from benchmarks.spec import Case, Data, Entrant, ours
+
+GAP = 1e-6
+
+
+def sklearn_ridge(X: Any, y: Any) -> Any:
+    from sklearn.linear_model import Ridge
+
+    return Ridge().fit(X, y)
+
+
+def wide(rows: int) -> Data:
+    """Five features a row, with the target scaled so that alpha = 1 leaves no feature."""
+    X, y, X_test, y_test = linear(rows, 5 * rows, rows // 20, correlation=0.6)
+    alpha_max = np.abs((y - y.mean()) @ X).max() / rows
+    return Data(X, y / alpha_max, X_test, y_test / alpha_max)
+
+
+def relative_gap(coef: np.ndarray, alpha: float, X: np.ndarray, y: np.ndarray) -> float:
+    """The lasso's duality gap, as a share of its objective at 0."""
+    y, fit = y - y.mean(), X @ coef
+    residual = y - (fit - fit.mean())
+    dual = residual * min(1, alpha * len(y) / np.abs(residual @ X).max())
+    primal = residual @ residual + 2 * len(y) * alpha * np.abs(coef).sum()
+    return float((primal - y @ y + (y - dual) @ (y - dual)) / (y @ y))
+
+
+def lasso_case(divisor: int, skglm_tol: float) -> Case:
+    alpha = 1 / divisor
+
+    def skglm(X: Any, y: Any) -> Any:
+        from skglm import Lasso
+
+        return Lasso(alpha, tol=skglm_tol).fit(X, y)
+
+    def sklearn(X: Any, y: Any) -> Any:
+        from sklearn.linear_model import Lasso
+
+        return Lasso(alpha, tol=GAP / 2, max_iter=100_000).fit(X, y)
+
+    def gap(model: Any, prediction: np.ndarray, data: Data) -> float:
+        coef = model.coef if isinstance(model, jaxreg.Fitted) else model.coef_
+        return max(relative_gap(np.asarray(coef), alpha, data.X, data.y), GAP)
+
+    return Case(
+        f"lasso-{divisor}",
+        f"10,000 correlated features, 100 true, alpha_max/{divisor}",
+        wide,
+        2000,
+        (
+            ours(jaxreg.Lasso(alpha, tol=GAP).fit),
+            Entrant("skglm", skglm, requires="skglm", target=1.5, prepare=np.asfortranarray),
+            Entrant("scikit-learn", sklearn, requires="sklearn", prepare=np.asfortranarray),
+        ),
+        smaller_rows=(600, 200),
+        quick_rows=100,
+        metric="relative gap ≤",
+        score=gap,
+    )
+
+
+TALL = functools.partial(linear, features=50, true_features=50)
+RIDGE = (
+    ours(jaxreg.Ridge().fit),
+    Entrant("scikit-learn", sklearn_ridge, requires="sklearn", target=1),
+)
+
+CASES = [
+    Case("ridge", "50 features", TALL, 500_000, RIDGE, smaller_rows=(50_000, 5000, 500)),
+    lasso_case(20, skglm_tol=1e-6),
+    lasso_case(100, skglm_tol=1e-6),
+    Case("gpu-ridge", "50 features", TALL, 1_000_000, RIDGE, "float32", "gpu"),
+]

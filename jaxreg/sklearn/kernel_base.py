@@ -1,0 +1,82 @@
+"""What the kernel estimators share: kernels by scikit-learn's names, and precomputed matrices."""
+
+import dataclasses
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxreg import kernels
+from jaxreg.core.base import Model
+from jaxreg.sklearn.base import Estimator, pad_rows
+
+_NAMES = ("linear", "poly", "polynomial", "rbf", "laplacian", "precomputed")
+
+
+def _row_numbers(X: np.ndarray) -> np.ndarray:
+    return np.arange(len(X), dtype=X.dtype)[:, None]
+
+
+class KernelEstimator(Estimator):
+    """An estimator with `kernel`, `gamma`, `degree` and `coef0`, whose fit has a `kernel` field."""
+
+    kernel: Any
+    gamma: Any
+    degree: Any
+    coef0: Any
+
+    @property
+    def _precomputed(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == "precomputed"
+
+    def _gamma(self, X: np.ndarray, w: np.ndarray) -> float:
+        if self.gamma is None or (isinstance(self.gamma, str) and self.gamma == "auto"):
+            return 1 / X.shape[1]
+        if isinstance(self.gamma, str) and self.gamma == "scale":
+            if not (np.isfinite(w).all() and w.sum() > 0):
+                return 1.0  # the fit will name what is wrong with the weights
+            mean = np.average(X.mean(axis=1, dtype=float), weights=w)
+            variance = np.average(((X - mean) ** 2).mean(axis=1), weights=w)
+            return float(1 / (X.shape[1] * variance)) if variance > 0 else 1.0
+        if not (isinstance(self.gamma, Real) and 0 < float(self.gamma) < np.inf):
+            raise ValueError(f"gamma must be positive, 'scale' or 'auto'; got {self.gamma!r}.")
+        return float(self.gamma)
+
+    def _kernel(self, X: np.ndarray, w: np.ndarray) -> kernels.Kernel:
+        if isinstance(self.kernel, kernels.Kernel):
+            return self.kernel
+        if self.kernel not in _NAMES:
+            raise ValueError(
+                f"{type(self).__name__} does not support kernel={self.kernel!r}. "
+                f"Give one of {', '.join(_NAMES)}, or a jaxreg.kernels.Kernel."
+            )
+        if self._precomputed:
+            if X.shape[0] != X.shape[1]:
+                raise ValueError(f"A precomputed kernel must be a square matrix; got {X.shape}.")
+            return kernels.Precomputed(pad_rows(pad_rows(X).T).T)
+        if self.kernel == "linear":
+            return kernels.Linear()
+        gamma = self._gamma(X, w)
+        if self.kernel == "rbf":
+            return kernels.RBF((2 * gamma) ** -0.5)
+        if self.kernel == "laplacian":
+            return kernels.Laplacian(1 / gamma)
+        whole = isinstance(self.degree, float) and self.degree.is_integer()
+        return kernels.Polynomial(int(self.degree) if whole else self.degree, gamma, self.coef0)
+
+    def _fit_model(self, model: Model[Any], X: Any, y: Any, w: Any, **per_row: Any) -> Any:
+        if not self._precomputed:
+            return super()._fit_model(model, X, y, w, **per_row)
+        fitted = super()._fit_model(model, _row_numbers(X), y, w, **per_row)
+        return dataclasses.replace(fitted, kernel=None)  # each prediction brings its own matrix
+
+    def _query(self, X: np.ndarray) -> tuple[Any, np.ndarray]:
+        if not self._precomputed:
+            return self.fitted_, X
+        kernel = kernels.Precomputed(pad_rows(X.T).T)
+        return dataclasses.replace(self.fitted_, kernel=kernel), _row_numbers(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._precomputed
+        return tags

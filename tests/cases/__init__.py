@@ -1,0 +1,43 @@
+"""The models that the contract suite runs. Each module here lists its own in `CASES`."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+
+import jaxreg
+
+EVERYTHING = ("hyperparameters", "X", "y", "weights")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    model: jaxreg.Model
+    """With a tolerance tight enough for finite differences."""
+    estimator: object = None
+    """Its `jaxreg.sklearn` estimator, for `check_estimator`."""
+    float32_model: jaxreg.Model | None = None
+    """The same model, where it needs another tolerance in float32."""
+    gradients: tuple[str, ...] = EVERYTHING
+    """What its predictions are differentiable in."""
+    weights_repeat_rows: bool = True
+    """False where the docs explain why a weight of k is not k copies."""
+    target: Callable = lambda y: y
+    """Maps a real target into the model's range."""
+    constant_target: bool = True
+    """Whether it fits a constant exactly, as any model with an intercept does."""
+
+
+def all_cases():
+    modules = [
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    ]
+    return [case for module in modules for case in module.CASES]
+
+
+def as_params(cases):
+    """Parameters that keep each model's tests in one worker, beside its compiled code."""
+    return [pytest.param(c, id=c.name, marks=pytest.mark.xdist_group(c.name)) for c in cases]

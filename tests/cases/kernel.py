@@ -1,0 +1,24 @@
+import jaxreg
+from jaxreg import sklearn
+from jaxreg.kernels import RBF
+from tests.cases import Case
+
+CASES = [
+    Case(
+        "kernel-ridge",
+        jaxreg.KernelRidge(RBF(2.0), 0.1, fit_intercept=True),
+        sklearn.KernelRidge(),
+    ),
+    Case(
+        "svr",
+        jaxreg.SVR(RBF(2.0), tol=1e-11),
+        sklearn.SVR(tol=1e-10),
+        jaxreg.SVR(RBF(2.0), tol=1e-4),
+    ),
+    Case(
+        "nu-svr",
+        jaxreg.NuSVR(RBF(2.0), tol=1e-11),
+        sklearn.NuSVR(tol=1e-10),
+        jaxreg.NuSVR(RBF(2.0), tol=1e-4),
+    ),
+]

@@ -1,0 +1,16 @@
+import jaxreg
+from jaxreg import sklearn
+from tests.cases import Case
+
+CASES = [
+    Case("linear", jaxreg.LinearRegression(), sklearn.LinearRegression()),
+    Case("ridge", jaxreg.Ridge(2.0), sklearn.Ridge()),
+    Case("ridge-cv", jaxreg.RidgeCV([0.1, 100.0]), sklearn.RidgeCV()),
+    Case("lasso", jaxreg.Lasso(0.05, tol=1e-13), sklearn.Lasso(tol=1e-10), jaxreg.Lasso(0.05)),
+    Case(
+        "elastic-net",
+        jaxreg.ElasticNet(0.05, 0.7, tol=1e-20),
+        sklearn.ElasticNet(tol=1e-10),
+        jaxreg.ElasticNet(0.05, 0.7),
+    ),
+]
