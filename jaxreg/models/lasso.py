@@ -2,22 +2,23 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, flag, hyper, option, tolerance
-from jaxreg.models.predictors import LinearFit
+from jaxreg.models.linear import PenalisedFit
 from jaxreg.solvers import lasso
 from jaxreg.solvers.driver import step_limit
 
 
-class Lasso(Model[LinearFit]):
+class Lasso(Model[PenalisedFit]):
     """Minimises Σ w (y - x·coef - intercept)² / (2 Σw) + alpha |coef|₁, with exact zeros.
 
     It stops when the duality gap, `info.optimality`, is at most `tol` times the objective at
     coef = 0. By default that is 1e-9 in float64 and 1e-6 in float32. `max_iter` counts proximal
-    steps. With `positive`, no coefficient is negative.
+    steps. With `positive`, no coefficient is negative. `penalty_factor` multiplies alpha for each
+    feature, and 0 leaves a feature unpenalised.
     """
 
     alpha: Hyper = hyper(NON_NEGATIVE, 1.0)
@@ -25,12 +26,13 @@ class Lasso(Model[LinearFit]):
     positive: bool = flag(False)
     tol: float | None = tolerance()
     max_iter: int = option(100_000, least=1)
+    penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> LinearFit:
+    def _fit(self, data: Data, key: PRNGKeyArray) -> PenalisedFit:
         return fit_elastic_net(self, data, 1.0)
 
 
-class ElasticNet(Model[LinearFit]):
+class ElasticNet(Model[PenalisedFit]):
     """`Lasso` with the penalty alpha (l1_ratio |coef|₁ + (1 - l1_ratio) |coef|² / 2)."""
 
     alpha: Hyper = hyper(NON_NEGATIVE, 1.0)
@@ -39,17 +41,29 @@ class ElasticNet(Model[LinearFit]):
     positive: bool = flag(False)
     tol: float | None = tolerance()
     max_iter: int = option(100_000, least=1)
+    penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> LinearFit:
+    def _fit(self, data: Data, key: PRNGKeyArray) -> PenalisedFit:
         return fit_elastic_net(self, data, self.l1_ratio)
+
+
+def alpha_by_feature(alpha: Hyper, penalty_factor: Hyper, n_features: int) -> Float[Array, " d"]:
+    """The strength of the penalty on each feature."""
+    if penalty_factor is None:
+        return jnp.broadcast_to(alpha, (n_features,))
+    if np.shape(penalty_factor) not in ((), (n_features,)):
+        raise ValueError(
+            f"penalty_factor has {np.size(penalty_factor)} values, but X has {n_features} features."
+        )
+    return jnp.broadcast_to(alpha * penalty_factor, (n_features,))
 
 
 def fit_elastic_net(
     model: Lasso | ElasticNet, data: Data, l1_ratio: Hyper, start: Array | None = None
-) -> LinearFit:
+) -> PenalisedFit:
     """Fit either model to checked data, from the coefficients `start` or from 0."""
     dtype = data.X.dtype
-    alpha = jnp.broadcast_to(model.alpha, data.X.shape[1:])
+    alpha = alpha_by_feature(model.alpha, model.penalty_factor, data.X.shape[1])
     default_tol = 1e-9 if dtype == np.float64 else 1e-6
     problem = lasso.Problem(
         data.X,
@@ -64,4 +78,4 @@ def fit_elastic_net(
         positive=model.positive,
     )
     coef, intercept, info = lasso.solve(problem)
-    return LinearFit(coef, intercept, info=info)
+    return PenalisedFit(coef, intercept, info=info)

@@ -1,15 +1,32 @@
 """Least squares and ridge regression."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core import memory
 from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
+from jaxreg.core.errors import warn
 from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, Hyper, flag, hyper
+from jaxreg.core.linalg import matmul, per_row, safe_sqrt
+from jaxreg.core.tracing import is_traced
+from jaxreg.models.families import normal_log_likelihood
 from jaxreg.models.predictors import LinearFit
+from jaxreg.models.summary import (
+    FitStatistics,
+    Summary,
+    check_level,
+    coefficients,
+    with_tests,
+    without_tests,
+)
 from jaxreg.solvers import least_squares
+from jaxreg.solvers.inference import critical_value, sandwich_variance
 from jaxreg.solvers.leave_one_out import ridge_errors
 
 
@@ -23,6 +40,88 @@ class LeastSquaresFit(LinearFit):
     """A linear fit with the `rank` of its features, after centring if it has an intercept."""
 
     rank: Int[Array, ""]
+    statistics: FitStatistics
+
+    def summary(
+        self,
+        feature_names: Iterable[Any] | None = None,
+        *,
+        level: float = 0.95,
+        robust: bool = False,
+        target: int | None = None,
+    ) -> Summary:
+        """Coefficients with standard errors, t tests and confidence intervals at `level`.
+
+        With `robust`, the tests and intervals allow for unequal noise. `target` picks one of
+        several.
+        """
+        table = coefficients(self, "Least squares", feature_names, target)
+        return with_tests(table, self, "t", level, robust, target)
+
+    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, "m *targets"]:
+        """The standard error of a new target at each row, or without the noise, of its mean."""
+        std = self._on_rows(_prediction_std, X, bool(include_noise))
+        df = self.statistics.df_resid
+        if not is_traced(df) and df <= 0:
+            warn("The fit has no residual degrees of freedom, so its uncertainty is infinite.")
+        return _settle_std(std, df, self.info.failed)
+
+    def predict_interval(
+        self, X: Any, level: float = 0.95, include_noise: bool = True
+    ) -> tuple[Float[Array, "m *targets"], Float[Array, "m *targets"]]:
+        """Bounds that hold a new target with probability `level`, or without the noise, its mean."""
+        check_level(level)
+        mean, std = self.predict(X), self.predict_std(X, include_noise)
+        alpha, df = (jnp.asarray(a, std.dtype) for a in (1 - level, self.statistics.df_resid))
+        margin = critical_value(alpha, df) * std
+        return mean - margin, mean + margin
+
+
+def _prediction_std(fitted: LeastSquaresFit, X: Array, include_noise: bool) -> Array:
+    s = fitted.statistics
+    spread = safe_sqrt(s.leverage(X) + include_noise)
+    noise = jnp.sqrt(jnp.where(s.df_resid > 0, s.dispersion, 0))[None]
+    return per_row(spread, noise) * noise
+
+
+@eqx.filter_jit
+def _settle_std(std: Array, df: Array, failed: Array) -> Array:
+    return jnp.where(failed, jnp.nan, jnp.where(df > 0, std, jnp.inf))
+
+
+@eqx.filter_jit
+def _statistics(data: Data, details: least_squares.Details, fit_intercept: bool) -> FitStatistics:
+    X, y, w = lax.stop_gradient((data.X, data.y, data.w))
+    factors, n = details.factors, jnp.sum(w)
+    fit = matmul(X - details.centre[None], details.coef)
+    residual = y.reshape(fit.shape) - details.level[None] - fit
+    squares = jnp.where(w[:, None] > 0, w[:, None] * residual**2, 0)
+    deviance = jnp.sum(squares, axis=0).reshape(y.shape[1:])
+    df, level_variance = n - factors.rank - fit_intercept, fit_intercept / n
+    robust = sandwich_variance(X, details.centre, factors.root, level_variance, squares)
+    return FitStatistics(
+        n_obs=n,
+        df_resid=df,
+        deviance=deviance,
+        dispersion=jnp.where(df > 0, deviance / df, jnp.nan),
+        log_likelihood=normal_log_likelihood(deviance, n),
+        centre=details.centre,
+        root=factors.root,
+        level_variance=level_variance,
+        robust_variance=robust.reshape(-1, *y.shape[1:]),
+        aliased=factors.aliased,
+        fit_intercept=fit_intercept,
+    )
+
+
+class PenalisedFit(LinearFit):
+    """A linear fit whose coefficients a penalty has shrunk."""
+
+    def summary(
+        self, feature_names: Iterable[Any] | None = None, *, target: int | None = None
+    ) -> Summary:
+        """The named coefficients, and why they have no p-values."""
+        return without_tests(coefficients(self, "Penalised least squares", feature_names, target))
 
 
 class LinearRegression(Model[LeastSquaresFit]):
@@ -39,10 +138,11 @@ class LinearRegression(Model[LeastSquaresFit]):
             data.X, data.y, data.w, alpha, self.fit_intercept, keep_details=True
         )
         assert details is not None
-        return LeastSquaresFit(coef, intercept, details.factors.rank, info=info)
+        statistics = _statistics(data, details, self.fit_intercept)
+        return LeastSquaresFit(coef, intercept, details.factors.rank, statistics, info=info)
 
 
-class Ridge(Model[LinearFit]):
+class Ridge(Model[PenalisedFit]):
     """Minimises Σ w (y - x·coef - intercept)² + alpha |coef|²."""
 
     alpha: Hyper = hyper(NON_NEGATIVE, 1.0)
@@ -50,15 +150,15 @@ class Ridge(Model[LinearFit]):
 
     many_targets = True
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> LinearFit:
+    def _fit(self, data: Data, key: PRNGKeyArray) -> PenalisedFit:
         _require_memory(data.X)
         coef, intercept, _, info = least_squares.solve(
             data.X, data.y, data.w, self.alpha, self.fit_intercept
         )
-        return LinearFit(coef, intercept, info=info)
+        return PenalisedFit(coef, intercept, info=info)
 
 
-class RidgeCVFit(LinearFit):
+class RidgeCVFit(PenalisedFit):
     """A ridge fit at the chosen `alpha`, with each candidate's leave-one-out mean squared error."""
 
     alpha: Float[Array, ""]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import (
@@ -24,6 +24,7 @@ from jaxreg.core.linalg import (
 )
 from jaxreg.core.tracing import select, when
 from jaxreg.solvers.implicit import Implicit
+from jaxreg.solvers.inference import aliased_terms
 
 
 class Problem(eqx.Module):
@@ -43,6 +44,8 @@ class Factors(eqx.Module):
     root: Float[Array, "d r"]
     span: Float[Array, "d r"]
     rank: Int[Array, ""]
+    aliased: Bool[Array, " d+1"]
+    """When alpha is 0, which of the intercept and the coefficients are not determined."""
 
 
 class Details(eqx.Module):
@@ -50,6 +53,7 @@ class Details(eqx.Module):
 
     centre: Float[Array, " d"]
     coef: Float[Array, "d k"]
+    level: Float[Array, " k"]
     factors: Factors
 
 
@@ -82,7 +86,8 @@ def _primal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Ar
     rounding = jnp.sum(p.w) * (eps_of(gram) * centre * scale) ** 2 * varies
     ok = _well_conditioned(inflation) & jnp.all(inflation * rounding < 1e-4)
     span = jnp.diag(scale > 0).astype(gram.dtype)
-    factors = Factors(root, span, jnp.sum(varies, dtype=jnp.int32))
+    aliased = jnp.pad(~varies, (1, 0))
+    factors = Factors(root, span, jnp.sum(varies, dtype=jnp.int32), aliased)
     return matmul(root, matmul(root.T, moment)), factors, ok & jnp.all(jnp.isfinite(spread))
 
 
@@ -102,7 +107,7 @@ def _dual(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Arra
     L = cholesky(gram)
     ok = (p.alpha > 0) & _well_conditioned(jnp.diagonal(gram) / jnp.diagonal(L) ** 2)
     span = solve_triangular(L, A, lower=True).T  # by Woodbury's identity; only derivatives use it
-    factors = Factors(jnp.zeros_like(span), span, jnp.int32(len(A)))
+    factors = Factors(jnp.zeros_like(span), span, jnp.int32(len(A)), jnp.ones(len(span) + 1, bool))
     return matmul(cho_solve(L, B).T, A).T, factors, ok
 
 
@@ -118,7 +123,7 @@ def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors
     U, s, Vt = jnp.linalg.svd(A, full_matrices=False)
 
     # A direction counts if it stands above the rounding of the factorisation and of the data.
-    offset = safe_divide(jnp.sqrt(jnp.sum(p.w)) * jnp.abs(centre), norm)
+    offset = safe_divide(jnp.sqrt(jnp.sum(p.w)) * centre, norm)
     kept = s > eps * (16 * s[0] + jnp.linalg.norm(Vt * offset[None], axis=1))
     order = jnp.argsort(~kept, stable=True)
     U, s, Vt, kept = U[:, order], s[order], Vt[order], kept[order]
@@ -133,7 +138,8 @@ def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors
     Q, R = jnp.linalg.qr(jnp.concatenate([s[:, None] * matmul(rows, span), penalty]))
     z = solve_triangular(R, matmul(Q[: len(s)].T, matmul(U.T, B)))
     root = solve_triangular(R, span.T, trans=1).T
-    return matmul(span, z), Factors(root, span, rank)
+    aliased = aliased_terms(jnp.where(kept[:, None], Vt, 0), offset, norm > 0)
+    return matmul(span, z), Factors(root, span, rank, aliased)
 
 
 def _solve(p: Problem) -> tuple[Solution, Details]:
@@ -148,7 +154,7 @@ def _solve(p: Problem) -> tuple[Solution, Details]:
     coef, factors = select(
         ok, (coef, factors), when(needed, lambda _: _orthogonal(p, centre, level), blank)
     )
-    return (coef, level), Details(centre, coef, factors)
+    return (coef, level), Details(centre, coef, level, factors)
 
 
 def _off_span(factors: Factors, v: Array) -> Array:

@@ -1,0 +1,76 @@
+"""Poisson regression."""
+
+from typing import Any
+
+import numpy as np
+
+from benchmarks.data import TEST_ROWS, split
+from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
+from jaxreg.models.glm import GLM, GLMFit
+
+FEATURES = 50
+FIT = GLM("poisson").fit
+
+
+def counts(rows: int) -> Data:
+    """Independent standard features, the best case for L-BFGS. The log mean has spread 0.7."""
+    rng = np.random.default_rng(0)
+    coef = 0.1 * rng.normal(size=FEATURES)
+    X = rng.normal(size=(rows + TEST_ROWS, FEATURES))
+    return split(X, rng.poisson(np.exp(0.5 + X @ coef)).astype(float))
+
+
+def mean_deviance(model: Any, prediction: np.ndarray, data: Data) -> float:
+    own = isinstance(model, GLMFit)
+    coef, intercept = (model.coef, model.intercept) if own else (model.coef_, model.intercept_)
+    eta = (data.X @ np.asarray(coef)).astype(float) + float(intercept)
+    y = data.y.astype(float)
+    return float(2 * np.mean(y * (np.log(np.maximum(y, 1)) - eta) - y + np.exp(eta)))
+
+
+def sklearn(solver: str, target: float | None = None) -> Entrant:
+    def fit(X: Any, y: Any) -> Any:
+        from sklearn.linear_model import PoissonRegressor
+
+        return PoissonRegressor(alpha=0, solver=solver).fit(X, y)
+
+    return Entrant(f"scikit-learn {solver}", fit, requires="sklearn", target=target)
+
+
+def glum_fit(X: Any, y: Any) -> Any:
+    from glum import GeneralizedLinearRegressor
+
+    return GeneralizedLinearRegressor(family="poisson", alpha=0).fit(X, y)
+
+
+WORK = f"Poisson, {FEATURES} features; jaxreg also computes standard errors"
+SCORE: dict[str, Any] = {"metric": "mean deviance", "score": mean_deviance, "quick_rows": 1000}
+
+CASES = [
+    Case(
+        "glm",
+        WORK,
+        counts,
+        500_000,
+        (
+            ours(FIT),
+            sklearn("lbfgs", target=1),
+            sklearn("newton-cholesky", target=1),
+            Entrant("glum", glum_fit, requires="glum", target=2),
+        ),
+        smaller_rows=(50_000, 5000),
+        slack=1e-6,
+        **SCORE,
+    ),
+    Case(
+        "gpu-glm",
+        WORK,
+        counts,
+        2_000_000,
+        (ours(FIT), sklearn("lbfgs"), ours_on_cpu(FIT)),
+        "float32",
+        "gpu",
+        slack=1e-5,
+        **SCORE,
+    ),
+]

@@ -1,0 +1,356 @@
+"""Generalised linear models."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxreg.core import checks, memory
+from jaxreg.core.base import Model
+from jaxreg.core.checks import Data
+from jaxreg.core.errors import FitError, warn
+from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, cast, flag, hyper, option, tolerance
+from jaxreg.core.info import Status
+from jaxreg.core.linalg import matmul, safe_divide
+from jaxreg.core.tracing import is_traced
+from jaxreg.models.families import FAMILIES, Family
+from jaxreg.models.lasso import alpha_by_feature
+from jaxreg.models.links import LINKS, Link
+from jaxreg.models.predictors import LinearFit
+from jaxreg.models.summary import (
+    FitStatistics,
+    Summary,
+    coefficients,
+    listing,
+    with_tests,
+    without_tests,
+)
+from jaxreg.solvers import glm
+from jaxreg.solvers.driver import step_limit
+from jaxreg.solvers.glm import quadratic
+from jaxreg.solvers.glm.problem import stand_in, terms_at
+from jaxreg.solvers.inference import sandwich_variance
+
+
+class SeparationError(FitError):
+    """No finite estimate exists. `columns` are the features whose coefficients run away."""
+
+    def __init__(self, message: str, columns: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.columns = columns
+
+
+def _as_offset(offset: Any, n: int, dtype: Any) -> Float[Array, " n"]:
+    offset = np.zeros(n, dtype) if offset is None else offset
+    offset = checks.as_float(offset, "offset", dtype)
+    if offset.shape not in ((), (n,)):
+        raise ValueError(f"offset must have shape ({n},), one a row; got {offset.shape}.")
+    offset = offset if offset.ndim else jnp.broadcast_to(offset, (n,))
+    checks.refuse_non_finite(offset, "offset")
+    return offset
+
+
+class GLMFit(LinearFit):
+    """mean = link.mean(x·coef + intercept + offset).
+
+    `deviance` is the weighted sum over the training rows. A fit that is known to be `penalised`
+    has no `rank` or `statistics`.
+    """
+
+    family: Family
+    link: Link
+    deviance: Float[Array, ""]
+    penalised: Bool[Array, ""]
+    rank: Int[Array, ""] | None
+    statistics: FitStatistics | None
+
+    def _predict(self, X: Array) -> Array:
+        return self.link.mean(super()._predict(X))
+
+    def predict(self, X: Any, offset: Any = None) -> Float[Array, " m"]:
+        """The mean at each row. `offset` is added to the linear predictor, and is 0 by default."""
+        mean = self._with_offset(_mean, X, offset)
+        if not is_traced(mean) and not self.info.failed:
+            outside = ~np.asarray(self.family.holds(np.asarray(mean)))
+            if outside.any():
+                warn(
+                    f"The mean at row {outside.argmax()} is outside the range of the "
+                    f"{_name(self.family)} family: the {_name(self.link)} link does not hold that "
+                    "far from the training data."
+                )
+        return mean
+
+    def linear_predictor(self, X: Any, offset: Any = None) -> Float[Array, " m"]:
+        """x·coef + intercept + offset at each row."""
+        return self._with_offset(_linear_predictor, X, offset)
+
+    def unit_deviance(self, X: Any, y: Any, offset: Any = None) -> Float[Array, " m"]:
+        """Each row's deviance: a differentiable loss, infinite where the mean is out of range."""
+        eta = self.linear_predictor(X, offset)
+        y = checks.as_float(y, "y", eta.dtype)
+        if y.shape not in (eta.shape, (len(eta), 1)):
+            raise ValueError(f"y must have shape {eta.shape}, one a row; got {y.shape}.")
+        checks.refuse_non_finite(y, "y")
+        deviance, accepted = _unit_deviance(self.family, self.link, y, eta)
+        _refuse_targets(self.family, y, accepted)
+        return deviance
+
+    def summary(
+        self,
+        feature_names: Iterable[Any] | None = None,
+        *,
+        level: float = 0.95,
+        robust: bool = False,
+    ) -> Summary:
+        """Coefficients with standard errors, z tests and confidence intervals at `level`.
+
+        With `robust`, the tests and intervals do not rely on the family's variance. A penalised
+        fit gives only its coefficients and deviance.
+        """
+        title = f"GLM: {_name(self.family)} family, {_name(self.link)} link"
+        table = coefficients(self, title, feature_names)
+        if self.penalised:
+            return without_tests(table, deviance=float(self.deviance))
+        return with_tests(table, self, "z", level, robust)
+
+    def _with_offset(self, method: Any, X: Any, offset: Any) -> Array:
+        X = checks.as_rows(X, self.n_features)
+        dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, self.coef.dtype))
+        return self._on_rows(method, X, _as_offset(offset, len(X), dtype))
+
+
+def _name(part: Family | Link) -> str:
+    return vars(type(part)).get("name", type(part).__name__)
+
+
+def _linear_predictor(fitted: GLMFit, X: Array, offset: Array) -> Array:
+    return matmul(X, fitted.coef) + fitted.intercept + offset
+
+
+def _mean(fitted: GLMFit, X: Array, offset: Array) -> Array:
+    return fitted.link.mean(_linear_predictor(fitted, X, offset))
+
+
+@eqx.filter_jit
+def _unit_deviance(family: Family, link: Link, y: Array, eta: Array) -> tuple[Array, Array]:
+    family, link = cast((family, link), eta.dtype)
+    y = y.reshape(eta.shape)
+    accepted = family.accepts(y)
+    return jnp.where(accepted & ~jnp.isnan(eta), family.terms(link, y, eta)[0], jnp.nan), accepted
+
+
+def _refuse_targets(family: Family, y: Array, accepted: Array) -> None:
+    if is_traced(accepted) or np.all(np.asarray(accepted)):
+        return
+    row = np.asarray(accepted).argmin()
+    value = "out of range" if is_traced(y) else f"{np.ravel(y)[row]:.10g}"
+    raise ValueError(
+        f"y is {value} at row {row}, but a target of the {_name(family)} family must be "
+        f"{family.targets}."
+    )
+
+
+def _by_name(table: dict[str, Any], value: Any) -> Any:
+    """The instance that a name stands for. Anything else is left for `GLM` to judge."""
+    known = isinstance(value, str) and value.replace("-", "_") in table
+    return table[value.replace("-", "_")]() if known else value
+
+
+class GLM(Model[GLMFit]):
+    """Minimises Σ w deviance(y, mean) / (2 Σw) + alpha (l1_ratio |coef|₁ + (1 - l1_ratio) |coef|² / 2).
+
+    `family` and `link` are names or modules, and the link defaults to the family's own.
+    `penalty_factor` multiplies alpha for each feature, and 0 leaves a feature unpenalised. With
+    `positive`, no coefficient is negative.
+
+    It stops when the next Newton step, `info.optimality`, is at most `tol` in units of the noise
+    of one row. By default that is 1e-9 in float64 and 1e-5 in float32.
+    """
+
+    family: Family = eqx.field(default="normal", converter=functools.partial(_by_name, FAMILIES))
+    link: Link | None = eqx.field(default=None, converter=functools.partial(_by_name, LINKS))
+    alpha: Hyper = hyper(NON_NEGATIVE, 0.0)
+    l1_ratio: Hyper = hyper(UNIT, 0.0)
+    fit_intercept: bool = flag(True)
+    positive: bool = flag(False)
+    tol: float | None = tolerance()
+    max_iter: int = option(100, least=1)
+    penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
+
+    def __check_init__(self) -> None:
+        for name, kind, table in (("family", Family, FAMILIES), ("link", Link | None, LINKS)):
+            if not isinstance(value := getattr(self, name), kind):
+                raise ValueError(
+                    f"GLM: {name} must be one of {', '.join(map(repr, table))}, or an instance of "
+                    f"{name.title()}; got {value!r}."
+                )
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        key: PRNGKeyArray | None = None,
+        offset: Any = None,
+    ) -> GLMFit:
+        """Fit the model, as `Model.fit` does. `offset` is added to each row's linear predictor."""
+        fit = functools.partial(_fit, offset=offset, uncast=self)
+        return self._checked_fit(fit, X, y, sample_weight, key)
+
+    def _fit(self, data: Data, key: PRNGKeyArray) -> GLMFit:
+        return _fit(self, data, key, None, self)
+
+
+def _surely(model: GLM) -> tuple[bool, bool]:
+    """Whether the fit is known before it runs to be penalised, and to need no proximal steps."""
+    factor = 1.0 if model.penalty_factor is None else model.penalty_factor
+    alpha, ratio, factor = (
+        None if is_traced(value) else bool(np.any(np.asarray(value) > 0))
+        for value in (model.alpha, model.l1_ratio, factor)
+    )
+    smooth = not model.positive and False in (alpha, ratio, factor)
+    return bool(model.positive or (alpha and factor)), smooth
+
+
+def _fit(model: GLM, data: Data, key: PRNGKeyArray, offset: Any, uncast: GLM) -> GLMFit:
+    """`uncast` is the model as the user built it, whose values are known even under `jit`."""
+    n, d = data.X.shape
+    penalised, smooth = _surely(uncast)
+    # A traced alpha is taken to be positive, since with d > n it could hardly be 0.
+    shrunk = penalised or is_traced(uncast.alpha) or is_traced(uncast.penalty_factor)
+    wide = shrunk and d > 256 and (d > n or (d > 2000 and not smooth))
+    memory.require(
+        (2 * n * d + 20 * n + (0 if wide else 12 * d * d)) * data.X.dtype.itemsize,
+        f"A GLM on {n:,} x {d:,}",
+        "Use float32, fewer rows, or with many features a lasso penalty.",
+    )
+    offset = _as_offset(offset, n, data.X.dtype)
+    rows, accepted, sound = _pose(model, data, offset, step_limit(model.max_iter), smooth, wide)
+    _refuse_targets(model.family, data.y, accepted)
+    problem = eqx.tree_at(lambda p: p.X, rows, data.X, is_leaf=lambda leaf: leaf is None)
+    coef, intercept, details = glm.solve(problem)
+    _diagnose(details)
+    rest = _describe(problem, details, sound, not (penalised or wide))
+    fitted = GLMFit(coef, intercept, problem.family, problem.link, **rest)
+    if fitted.statistics is not None and not any(map(is_traced, jax.tree.leaves(rest))):
+        _warn_of_collinearity(fitted)
+    return fitted
+
+
+@eqx.filter_jit
+def _pose(
+    model: GLM, data: Data, offset: Array, max_iter: Array, smooth: bool, wide: bool
+) -> tuple[glm.Problem, Array, Array]:
+    """The problem without X, which `jit` would copy; the targets in range; whether all is sound."""
+    dtype = data.X.dtype
+    alpha = alpha_by_feature(model.alpha, model.penalty_factor, data.X.shape[1])
+    default_tol = 1e-9 if dtype == np.float64 else 1e-5
+    problem = glm.Problem(
+        None,  # type: ignore[arg-type]
+        data.y,
+        data.w,
+        offset,
+        l1=alpha * model.l1_ratio,
+        l2=alpha * (1 - model.l1_ratio),
+        family=model.family,
+        link=model.family.default_link() if model.link is None else model.link,
+        tol=jnp.asarray(default_tol if model.tol is None else model.tol, dtype),
+        max_iter=max_iter,
+        fit_intercept=model.fit_intercept,
+        positive=model.positive,
+        proximal=not smooth,
+        wide=wide,
+    )
+    accepted = model.family.accepts(data.y) | (data.w == 0)
+    return problem, accepted, jnp.all(accepted) & checks.all_finite(offset)
+
+
+def _diagnose(details: glm.Details) -> None:
+    """Raise the errors that can say more than a status does."""
+    if is_traced(details.info.status):
+        return
+    if int(details.info.status) == Status.SEPARATION:
+        columns = tuple(np.flatnonzero(np.asarray(details.separating)).tolist())
+        if not columns:
+            raise SeparationError(
+                "GLM: Separation: every target is at the same edge of the family's range, so no "
+                "finite estimate of the intercept exists."
+            )
+        advice = f"{Status.SEPARATION.advice} It involves column(s) {listing(columns)} of X."
+        raise SeparationError(f"GLM: {advice}", columns)
+    if details.blocked:
+        raise FitError(
+            "GLM: Found no coefficients that keep every mean in the family's range. "
+            "Fit an intercept, check the offset, or use the log or logit link."
+        )
+
+
+def _warn_of_collinearity(fitted: GLMFit) -> None:
+    assert fitted.statistics is not None
+    varies = np.asarray(fitted.statistics.root).any(axis=1)
+    columns = np.flatnonzero(np.asarray(fitted.statistics.aliased)[1:] & varies)
+    if columns.size and not fitted.penalised and not fitted.info.failed:
+        warn(
+            f"GLM: Collinearity among columns {listing(columns)} of X: at this precision the data "
+            "do not determine their coefficients, and the fit takes the least in norm. "
+            "Drop a column from each dependent set, or add a penalty."
+        )
+
+
+@eqx.filter_jit
+def _describe(p: glm.Problem, details: glm.Details, sound: Array, infer: bool) -> dict[str, Any]:
+    """The fields of the fit that carry no derivative."""
+    p = lax.stop_gradient(p)
+    return {
+        "info": details.info.mark(Status.BAD_INPUT, ~sound),
+        "deviance": details.deviance,
+        "penalised": jnp.any(p.l1 + p.l2 > 0) | p.positive | (not infer),
+        "rank": details.null.rank if infer and details.null is not None else None,
+        "statistics": _statistics(p, details) if infer else None,
+    }
+
+
+def _statistics(p: glm.Problem, details: glm.Details) -> FitStatistics:
+    observed, null, family, total = details.hessian, details.null, p.family, jnp.sum(p.w)
+    assert observed is not None and null is not None
+    terms = terms_at(p, details.eta)
+    y, eta = stand_in(p, details.eta, p.w > 0)
+    mu = p.link.mean(eta)
+    n_obs = jnp.sum(p.w > 0).astype(total.dtype) if family.weights_are_trials else total
+    df = n_obs - null.rank - p.fit_intercept
+    dispersion = jnp.ones_like(total)
+    if not family.fixed_dispersion:
+        pearson = jnp.sum(p.w * safe_divide((y - mu) ** 2, family.variance(mu)))
+        dispersion = jnp.where(df > 0, pearson / df, jnp.nan)
+
+    def inverse(H: quadratic.Hessian) -> tuple[Array, Array, Array]:
+        root = quadratic.factor(p, H, null).root * lax.rsqrt(total)
+        return H.centre, root, p.fit_intercept / (H.total * total)
+
+    # Ordinary errors trust the family, and so its expected curvature. Robust ones do not.
+    bread = inverse(observed)
+    centre, root, level_variance = (
+        bread
+        if p.canonical
+        else inverse(quadratic.hessian(p.X, p.share * terms.expected, bread[0], p.fit_intercept))
+    )
+    squares = p.w ** (2 if family.weights_are_trials else 1) * terms.slope**2
+    return FitStatistics(
+        n_obs=n_obs,
+        df_resid=df,
+        deviance=details.deviance,
+        dispersion=dispersion,
+        log_likelihood=family.log_likelihood(y, mu, p.w, dispersion),
+        centre=centre,
+        root=root,
+        level_variance=level_variance,
+        robust_variance=sandwich_variance(p.X, *bread, squares[:, None])[:, 0],
+        aliased=null.aliased,
+        fit_intercept=p.fit_intercept,
+    )

@@ -1,0 +1,96 @@
+"""The problem: min Σ w deviance(y, eta) / (2 Σw) + Σⱼ l1ⱼ |coefⱼ| + l2ⱼ coefⱼ² / 2.
+
+The linear predictor is eta = X coef + intercept + offset.
+"""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Problem(eqx.Module):
+    """`family` needs `terms`, `mean_range` and `inner_mean`; `link` needs `mean` and `predictor`.
+
+    `tol` bounds the Newton decrement, relative to the root of twice the objective.
+    """
+
+    X: Float[Array, "n d"]
+    y: Float[Array, " n"]
+    w: Float[Array, " n"]
+    offset: Float[Array, " n"]
+    l1: Float[Array, " d"]
+    l2: Float[Array, " d"]
+    family: Any
+    link: Any
+    tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
+    fit_intercept: bool = eqx.field(static=True)
+    positive: bool = eqx.field(static=True)
+    proximal: bool = eqx.field(static=True)
+    """False if there is surely neither an L1 term nor a constraint."""
+    wide: bool = eqx.field(static=True)
+    """Whether to work on the rows, and never form a d x d matrix."""
+
+    @property
+    def share(self) -> Float[Array, " n"]:
+        return self.w / jnp.sum(self.w)
+
+    @property
+    def smooth(self) -> Bool[Array, ""]:
+        return jnp.all(self.l1 == 0) & (not self.positive)
+
+    @property
+    def canonical(self) -> bool:
+        return type(self.link) is self.family.canonical_link
+
+    def penalty(self, coef: Array) -> Array:
+        return jnp.sum(self.l1 * jnp.abs(coef) + self.l2 * coef**2 / 2)
+
+
+class Point(eqx.Module):
+    """eta = (X - centre) coef + level + offset, for a centre that is kept beside the point."""
+
+    coef: Float[Array, " d"]
+    level: Float[Array, ""]
+
+
+class Terms(NamedTuple):
+    """Each row's deviance, and the slope and the curvatures of half of it in eta."""
+
+    deviance: Float[Array, " n"]
+    slope: Float[Array, " n"]
+    expected: Float[Array, " n"]
+    observed: Float[Array, " n"]
+
+
+def _centred(X: Array, centre: Array, partner: Array) -> Array:
+    # The barrier keeps XLA from sharing this between its uses, which would store a copy of X.
+    return X - lax.optimization_barrier((centre, partner))[0][None]
+
+
+def linear_part(X: Array, centre: Array, point: Point) -> Float[Array, " n"]:
+    return jnp.sum(_centred(X, centre, point.coef) * point.coef[None], axis=1) + point.level
+
+
+def column_sums(X: Array, centre: Array, v: Float[Array, " n"]) -> Float[Array, " d"]:
+    return jnp.sum(_centred(X, centre, v) * v[:, None], axis=0)
+
+
+def stand_in(p: Problem, eta: Array, used: Array) -> tuple[Array, Array]:
+    """`y` and `eta`, with harmless values in the rows that are not `used`."""
+    mean = jnp.asarray(p.family.inner_mean, eta.dtype)
+    return jnp.where(used, p.y, mean), jnp.where(used, eta, p.link.predictor(mean))
+
+
+def terms_at(p: Problem, eta: Array) -> Terms:
+    """The terms, which are finite in the rows of weight 0 wherever those rows lie."""
+    y, eta = stand_in(p, eta, p.w > 0)
+    if p.canonical:
+        deviance, slope, expected = p.family.terms(p.link, y, eta)
+        return Terms(deviance, slope, expected, expected)
+    values, rates = jax.jvp(lambda e: p.family.terms(p.link, y, e), (eta,), (jnp.ones_like(eta),))
+    return Terms(*values, rates[1])

@@ -1,0 +1,99 @@
+"""The solution, and its derivative."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import add_diagonal, matmul
+from jaxreg.solvers import driver
+from jaxreg.solvers.active_set import solve_active
+from jaxreg.solvers.glm import newton
+from jaxreg.solvers.glm.problem import Point, Problem, column_sums, linear_part, stand_in, terms_at
+from jaxreg.solvers.glm.quadratic import Hessian, NullSpace
+from jaxreg.solvers.implicit import Implicit
+
+
+class Details(eqx.Module):
+    """By-products of the solve. They carry no derivative."""
+
+    info: FitInfo
+    centre: Float[Array, " d"]
+    eta: Float[Array, " n"]
+    deviance: Float[Array, ""]
+    active: Bool[Array, " d"]
+    hessian: Hessian | None
+    null: NullSpace | None
+    separating: Bool[Array, " d"]
+    blocked: Bool[Array, ""]
+    """Whether no coefficients were found that keep every mean in range."""
+
+
+def _solve(p: Problem) -> tuple[Point, Details]:
+    context, state = newton.start(p)
+    return _finish(context, driver.run(newton.step, context, state))
+
+
+@eqx.filter_jit
+def _finish(c: newton.Context, s: newton.State) -> tuple[Point, Details]:
+    p = c.problem
+    at_edge = s.cramped & ~s.info.converged & ~s.info.failed
+    blocked = at_edge & (s.lag > 0)
+    # The first pass of the loop only plans a step.
+    info = FitInfo.of(s.info.status, jnp.maximum(s.info.n_iter - 1, 0), s.info.optimality)
+    info = info.mark(Status.BOUNDARY, at_edge).mark(Status.NOT_FINITE, blocked)
+    active = (s.point.coef != 0) | ((p.l1 == 0) & (c.norm > 0) & (not p.positive))
+    deviance = jnp.sum(p.w * terms_at(p, s.eta).deviance)
+    details = Details(
+        info, s.centre, s.eta, deviance, active, s.hessian, c.null, s.separating, blocked
+    )
+    return s.point, details
+
+
+def _residual(point: Point, details: Details, p: Problem) -> Point:
+    coef = jnp.where(details.active, point.coef, 0)
+    eta = linear_part(p.X, details.centre, Point(coef, point.level)) + p.offset
+    # A row of weight 0 has a derivative in its weight, unless the model cannot describe it.
+    deviance, slope, _ = lax.stop_gradient(p.family.terms(p.link, p.y, eta))
+    used = (p.w > 0) | jnp.isfinite(deviance + slope**2)
+    slope = p.share * p.family.terms(p.link, *stand_in(p, eta, used))[1]
+    gradient = column_sums(p.X, details.centre, slope) + p.l1 * jnp.sign(coef) + p.l2 * coef
+    return Point(
+        jnp.where(details.active, gradient, point.coef),
+        jnp.sum(slope) if p.fit_intercept else point.level,
+    )
+
+
+def _inverse(rhs: Point, details: Details, p: Problem) -> Point:
+    h = p.share * terms_at(p, details.eta).observed
+    total = jnp.sum(h)
+    move = column_sums(p.X, details.centre, h) / total * p.fit_intercept
+    centre = details.centre + move
+
+    def block(index: Array) -> Array:
+        A = (p.X[:, index] - centre[index][None]).T
+        return add_diagonal(matmul(A * h[None], A.T), p.l2[index])
+
+    def product(v: Array) -> Array:
+        X = p.X - centre[None]
+        return matmul(h * matmul(X, v), X) + p.l2 * v
+
+    def least_norm(v: Array) -> Array:
+        return v if details.null is None else jnp.where(p.smooth, details.null.remove(v), v)
+
+    reduced = least_norm(rhs.coef - move * rhs.level)
+    coef = least_norm(solve_active(block, product, details.active, reduced[:, None])[:, 0])
+    level = rhs.level / total - matmul(move, coef) if p.fit_intercept else rhs.level
+    return Point(jnp.where(details.active, coef, rhs.coef), level)
+
+
+@eqx.filter_jit
+def _intercept(point: Point, centre: Array) -> Array:
+    return point.level - matmul(centre, point.coef)
+
+
+def solve(problem: Problem) -> tuple[Float[Array, " d"], Float[Array, ""], Details]:
+    """The coefficients, the intercept and the by-products, which hold the status."""
+    point, details = Implicit(_solve, _residual, _inverse)(problem)
+    return point.coef, _intercept(point, details.centre), details
