@@ -33,12 +33,12 @@ def robot_arm(rows: int) -> Data:
 
 
 def linear(rows: int, features: int, true_features: int, correlation: float = 0.0) -> Data:
-    """Normal features whose neighbours are correlated, with a signal three times the noise."""
+    """Normal features whose neighbours are correlated, with normal coefficients and unit noise."""
     rng = np.random.default_rng(0)
     X = rng.normal(size=(features, rows + TEST_ROWS))
     for j in range(1, features):
         X[j] = correlation * X[j - 1] + np.sqrt(1 - correlation**2) * X[j]
     signal = rng.normal(size=true_features) @ X[rng.choice(features, true_features, replace=False)]
     return split(
-        np.ascontiguousarray(X.T), signal + signal.std() / 3 * rng.normal(size=len(signal))
+        np.ascontiguousarray(X.T), signal + rng.normal(size=len(signal))
     )

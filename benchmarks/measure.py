@@ -55,8 +55,8 @@ def measure(
             (X, y), transfer = _timed(lambda: jax.device_put((X, y), device))
         model, first = _timed(lambda: entrant.fit(X, y))
         peak = _peak_bytes(device)
-        # A slow peer compiles nothing worth a second run.
-        once = most_runs == 0 or (first > 2 * ENOUGH_SECONDS and not entrant.uses_jax)
+        # Beside so long a fit, a peer has no start-up cost worth a second run.
+        once = most_runs == 0 or (first > 45 and not entrant.uses_jax)
         fits = [first] if once else _warm(lambda: entrant.fit(X, y), most_runs)
         prediction = np.asarray(entrant.predict(model, X_test))
         predictions = _warm(lambda: entrant.predict(model, X_test), min(most_runs, 3))

@@ -159,22 +159,27 @@ def replace(module: T, settings: Mapping[str, Any]) -> T:
     """A copy of `module` with the fields at the given dotted names replaced and checked."""
     names = [field.name for field in dataclasses.fields(module)]  # type: ignore[arg-type]
     direct = {name: value for name, value in settings.items() if "." not in name}
-    for head in dict.fromkeys(name.partition(".")[0] for name in settings):
+    nested: dict[str, dict[str, Any]] = {}
+    for name, value in settings.items():
+        head, dot, rest = name.partition(".")
         if head not in names:
             raise ValueError(
                 f"{type(module).__name__} has no setting {head!r}; it has {', '.join(names)}."
             )
-        prefix = f"{head}."
-        nested = {k.removeprefix(prefix): v for k, v in settings.items() if k.startswith(prefix)}
-        if nested:
-            child = direct.get(head, getattr(module, head))
-            if not isinstance(child, eqx.Module):
-                raise ValueError(
-                    f"Cannot set {prefix}{next(iter(nested))}: {head} is {child!r}. "
-                    f"Give the model an explicit {head} first."
-                )
-            direct[head] = replace(child, nested)
-    return dataclasses.replace(module, **direct)  # type: ignore[type-var]
+        if dot:
+            nested.setdefault(head, {})[rest] = value
+    # Plain names go first: one of them may be the module that a dotted name reaches into.
+    module = dataclasses.replace(module, **direct) if direct else module  # type: ignore[type-var]
+    children = {}
+    for head, inner in nested.items():
+        child = getattr(module, head)
+        if not isinstance(child, eqx.Module):
+            raise ValueError(
+                f"Cannot set {head}.{next(iter(inner))}: {head} is {child!r}. "
+                f"Give the model an explicit {head} first."
+            )
+        children[head] = replace(child, inner)
+    return dataclasses.replace(module, **children) if children else module  # type: ignore[type-var]
 
 
 def cast(tree: T, dtype: DTypeLike) -> T:

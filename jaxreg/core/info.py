@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     STALLED = 102
     TIME_LIMIT = 103
     CAPACITY = 104
+    BOUNDARY = 105
     BAD_INPUT = 200
     NOT_FINITE = 201
     NOT_POSITIVE_DEFINITE = 202
@@ -50,6 +51,8 @@ _ADVICE = {
     "scaling of the features and the kernel, regularise more, raise tol, or use float64.",
     Status.TIME_LIMIT: "The solver reached its time limit and has not converged. Allow more time.",
     Status.CAPACITY: "The model reached its capacity and has not converged. Raise the capacity.",
+    Status.BOUNDARY: "The best fit puts a mean on the edge of the family's range, where the solver "
+    "cannot converge. Use a link that keeps the mean inside it, such as log or logit.",
     Status.BAD_INPUT: "The data hold NaN, infinity or invalid weights, or a hyperparameter is out "
     "of range. Run the same fit outside jit and vmap to see which.",
     Status.NOT_FINITE: "The computation overflowed or gave NaN. "

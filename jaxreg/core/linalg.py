@@ -9,7 +9,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.core.memory import tile_entries
+from jaxreg.core.memory import on_cpu, tile_entries
 
 T = TypeVar("T")
 
@@ -75,16 +75,83 @@ def sum_over_tiles(term: Callable[..., T], w: Float[Array, " n"], *arrays: Array
 
 
 def add_diagonal(A: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
-    return A + jnp.where(jnp.eye(len(A), dtype=bool), jnp.reshape(diagonal, (-1, 1)), 0)
+    index = jnp.arange(len(A))
+    return A.at[index, index].add(diagonal, indices_are_sorted=True, unique_indices=True)
+
+
+def _is_blocked(A: Array) -> bool:
+    return len(A) >= 1024 and on_cpu()
 
 
 def cholesky(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The lower factor of a symmetric matrix, or NaN."""
+    """The lower factor of a symmetric matrix. Failure leaves NaN on its diagonal."""
+    if _is_blocked(A):
+        return _blocked_cholesky(A)
     # LAPACK is column-major, so the transpose saves a copy.
     return lax.linalg.cholesky(A.T, symmetrize_input=False)
 
 
+def _divide(B: Array, L: Array) -> Array:
+    """B L⁻ᵀ, with most of the work in products."""
+    if len(L) <= 128:
+        return solve_triangular(L, B.T, lower=True).T
+    half = len(L) // 2
+    first = _divide(B[:, :half], L[:half, :half])
+    rest = B[:, half:] - matmul(first, L[half:, :half].T)
+    return jnp.concatenate([first, _divide(rest, L[half:, half:])], axis=1)
+
+
+@jax.custom_jvp
+def _blocked_cholesky(A: Array) -> Array:
+    """Left-looking, in place, on XLA's own products, which on a CPU outrun its LAPACK call."""
+    n = len(A)
+    count = -(-n // (256 if n < 2000 else 512))
+    size = -(-n // count)
+
+    # The last block overlaps the one before. `fresh` marks the part of a block that is its own.
+    def span(k: Array) -> tuple[Array, Array]:
+        first = jnp.minimum(k * size, n - size)
+        return first, first + jnp.arange(size) >= k * size
+
+    def read(L: Array, row: Array, column: Array) -> Array:
+        return lax.dynamic_slice(L, (row, column), (size, size))
+
+    def column(j: Array, L: Array) -> Array:
+        left, own = span(j)
+
+        def reduced(L: Array, top: Array) -> Array:
+            def subtract(k: Array, block: Array) -> Array:
+                return block - matmul(read(L, top, k * size), read(L, left, k * size).T)
+
+            return lax.fori_loop(0, j, subtract, read(L, top, left))
+
+        def write(L: Array, top: Array, block: Array, mask: Array) -> Array:
+            return lax.dynamic_update_slice(L, jnp.where(mask, block, read(L, top, left)), (top, left))
+
+        square, identity = own[:, None] & own[None], jnp.eye(size, dtype=A.dtype)
+        pivot = lax.linalg.cholesky(jnp.where(square, reduced(L, left), identity), symmetrize_input=False)
+
+        def below(i: Array, L: Array) -> Array:
+            top, fresh = span(i)
+            L = write(L, top, _divide(reduced(L, top), pivot), fresh[:, None])
+            mirror = jnp.where(fresh[None], 0, read(L, left, top))
+            return lax.dynamic_update_slice(L, mirror, (left, top))
+
+        return lax.fori_loop(j + 1, count, below, write(L, left, pivot, square))
+
+    return lax.fori_loop(0, count, column, A)
+
+
+@_blocked_cholesky.defjvp
+def _blocked_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    L = _blocked_cholesky(*primals)
+    inner = solve_triangular(L, solve_triangular(L, tangents[0], lower=True).T, lower=True)
+    return L, matmul(L, jnp.tril(inner, -1) + jnp.diag(jnp.diagonal(inner) / 2))
+
+
 def cho_solve(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+    if _is_blocked(L):  # then L is row-major, and LAPACK reads its transpose with no copy
+        return solve_triangular(L.T, solve_triangular(L.T, b, trans=1))
     return solve_triangular(L, solve_triangular(L, b, lower=True), lower=True, trans=1)
 
 

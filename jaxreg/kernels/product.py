@@ -66,7 +66,7 @@ def sparse_product(
 ) -> Float[Array, " n"]:
     """K(X, X) @ v, in time proportional to the non-zeros of v. Not for reverse-mode derivatives."""
     n = len(X)
-    width = min(n, 128 if on_cpu() else 1024)
+    width = min(n, 256 if on_cpu() else 1024)
     columns = first_indices(v != 0, n + width)
 
     def add(chunk: Array, total: Array) -> Array:

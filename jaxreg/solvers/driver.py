@@ -68,12 +68,12 @@ def step_limit(max_iter: int) -> Int[Array, ""]:
     return jax.device_put(np.int32(min(max_iter, 2_000_000_000)))
 
 
-def ladder(smallest: int, largest: int, factor: int = 2) -> tuple[int, ...]:
+def ladder(smallest: int, largest: int, factor: float = 2) -> tuple[int, ...]:
     """Growing capacities that end with `largest`."""
     rungs = []
     while smallest * math.sqrt(factor) < largest:
         rungs.append(smallest)
-        smallest *= factor
+        smallest = math.ceil(smallest * factor)
     return (*rungs, largest)
 
 

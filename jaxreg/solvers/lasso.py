@@ -103,12 +103,17 @@ def _columns(p: Problem, m: Moments, index: Any = slice(None)) -> _Columns:
     return _Columns(p.l1[index], p.l2[index], m.norm[index], m.target_norm, p.positive)
 
 
+def _centred(p: Problem, centre: Array, partner: Array) -> Array:
+    """X - centre. Tied to what it will multiply, it is fused with that and never stored."""
+    return p.X - lax.optimization_barrier((centre, partner))[0][None]
+
+
 def _assess(p: Problem, m: Moments, old: State, coef: Array, fit: Array, n_iter: Array) -> State:
     """The state at `coef`, whose centred predictions are `fit`."""
     residual = p.y - m.level - fit
     if p.fit_intercept:
         residual = residual - jnp.sum(m.share * residual)
-    descent = jnp.sum((p.X - m.centre[None]) * (m.share * residual)[:, None], axis=0)
+    descent = jnp.sum(_centred(p, m.centre, residual) * (m.share * residual)[:, None], axis=0)
     loss = jnp.sum(m.share * residual**2)
     columns = _columns(p, m)
     gap = columns.gap(coef, descent, loss)
@@ -137,7 +142,7 @@ def _start(p: Problem) -> tuple[Moments, State]:
     if p.start is not None:
         coef = jnp.where((norm > 0) & (m.target_norm > 0), p.start, 0)
         coef = jnp.maximum(coef, 0) if p.positive else coef
-        fit = jnp.sum((p.X - centre[None]) * coef[None], axis=1)
+        fit = jnp.sum(_centred(p, centre, coef) * coef[None], axis=1)
     zero = jnp.int32(0)
     blank = State(None, zero, coef, coef, level, jnp.full(2, jnp.inf, coef.dtype), zero)  # type: ignore[arg-type]
     state = _assess(p, m, blank, coef, fit, zero)

@@ -6,8 +6,11 @@ nu-SVR has no epsilon term. It has |a|₁ ≤ budget instead, and epsilon is tha
 multiplier. With residual r = y - Ka, the tube's edges are b + epsilon and b - epsilon.
 """
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.linalg import eps_of
@@ -58,23 +61,36 @@ def middle(low: Array, high: Array) -> Array:
     return jnp.where(jnp.isinf(low), high, jnp.where(jnp.isinf(high), low, (low + high) / 2))
 
 
+def edge_moves(a: Array, bound: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """The rows that can rise, and those that can fall, at the upper and at the lower edge."""
+    return ((a >= 0) & (a < bound), a < 0), (a > 0, (a <= 0) & (a > -bound))
+
+
 def edge_limits(a: Array, residual: Array, bound: Array) -> tuple[Array, Array]:
     """The limits from below and from above that each row puts on the upper and the lower edge."""
-    raises = jnp.stack([(a >= 0) & (a < bound), a < 0])
-    lowers = jnp.stack([a > 0, (a <= 0) & (a > -bound)])
+    raises, lowers = map(jnp.stack, edge_moves(a, bound))
     return jnp.where(raises, residual[None], -jnp.inf), jnp.where(lowers, residual[None], jnp.inf)
 
 
-def learned_epsilon(a: Array, residual: Array, bound: Array, slack: Array) -> Array:
-    """nu-SVR's best guess of epsilon, which is 0 while its budget is not spent."""
-    low, high = edge_limits(a, residual, bound)
-    upper, lower = middle(low.max(axis=1), high.min(axis=1))
+def half_width(upper: Array, lower: Array, slack: Array) -> Array:
+    """nu-SVR's epsilon for these edges. It is 0 while the budget is not spent."""
     half = (upper - lower) / 2
     return jnp.where((slack == 0) & jnp.isfinite(half), jnp.maximum(half, 0), 0)
 
 
 def current_epsilon(p: Problem, a: Array, residual: Array) -> Array:
-    return learned_epsilon(a, residual, p.bound, slack(p, a)) if p.epsilon is None else p.epsilon
+    if p.epsilon is not None:
+        return p.epsilon
+    low, high = edge_limits(a, residual, p.bound)
+    upper, lower = middle(low.max(axis=1), high.min(axis=1))
+    return half_width(upper, lower, slack(p, a))
+
+
+def edges(p: Problem, a: Array, residual: Array) -> Float[Array, " 2"]:
+    """The best guess of the tube's upper and lower edge."""
+    epsilon = current_epsilon(p, a, residual)
+    up, down = gains(a, residual, p.bound, epsilon)
+    return middle(up.max(), down.min()) + jnp.stack([epsilon, -epsilon])
 
 
 def violation(p: Problem, a: Array, residual: Array) -> Array:
@@ -90,3 +106,20 @@ def is_free(a: Array, bound: Array) -> Bool[Array, " n"]:
 def rounding(a: Array, diagonal: Array) -> Array:
     """About the rounding error in a freshly computed residual."""
     return eps_of(a) * jnp.sqrt(jnp.sum(a * a * diagonal) * jnp.max(diagonal * (a != 0)))
+
+
+def objective(p: Problem, state: State) -> Array:
+    epsilon = 0 if p.epsilon is None else p.epsilon
+    return jnp.sum(epsilon * jnp.abs(state.a) - state.a * (p.y + state.residual) / 2)
+
+
+def bisect(falling: Callable[[Array], Array], low: Array, high: Array, steps: int) -> Array:
+    """Where each entry of a non-increasing function crosses 0."""
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        half = (ends[0] + ends[1]) / 2
+        beyond = falling(half) > 0
+        return jnp.where(beyond, half, ends[0]), jnp.where(beyond, ends[1], half)
+
+    low, high = lax.fori_loop(0, steps, halve, (low, high))
+    return (low + high) / 2

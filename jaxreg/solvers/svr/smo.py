@@ -1,18 +1,20 @@
 """Block SMO: pair steps on a block of the worst violators, then one product for all residuals."""
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.core.checks import all_finite
+from jaxreg.core.hyper import cast
 from jaxreg.core.info import FitInfo
 from jaxreg.core.linalg import eps_of
 from jaxreg.core.memory import on_cpu
 from jaxreg.kernels.product import sparse_product
-from jaxreg.solvers.svr import dual
+from jaxreg.solvers.svr import dual, pairs
 from jaxreg.solvers.svr.dual import Problem
 
-_STEPS_A_BLOCK = 2048
+import os
+_SHARE = float(os.getenv("SH",.1))
 
 
 class State(dual.State):
@@ -20,10 +22,12 @@ class State(dual.State):
     diagonal: Float[Array, " n"]
     drift: Float[Array, ""]
     """The rounding error that updates have left in the residuals since they were computed."""
+    narrow: Bool[Array, ""]
+    """Whether float32 tiles have so far been accurate enough for a float64 problem's updates."""
 
 
 def block_size(n: int) -> int:
-    most = 512 if on_cpu() else 1024
+    most = int(os.getenv("Q",512)) if on_cpu() else 1024
     return n if n <= 1.5 * most else most
 
 
@@ -32,7 +36,8 @@ def start(p: Problem, a: Array, n_iter: Array) -> State:
     residual = p.y - sparse_product(p.kernel, p.X, a)
     info = FitInfo.after_step(n_iter, dual.violation(p, a, residual), p.tol, p.max_iter)
     block = jnp.arange(block_size(len(a)), dtype=jnp.int32)
-    return State(info, jnp.int32(0), a, residual, block, p.kernel.diag(p.X), jnp.zeros_like(p.tol))
+    diagonal, drift = p.kernel.diag(p.X), jnp.zeros_like(p.tol)
+    return State(info, jnp.int32(0), a, residual, block, diagonal, drift, jnp.bool_(True))
 
 
 def _choose(p: Problem, state: State) -> Array:
@@ -52,84 +57,38 @@ def _choose(p: Problem, state: State) -> Array:
     return jnp.concatenate(chosen)
 
 
-class _Block(eqx.Module):
-    a: Array
-    residual: Array
-    slack: Array
-    gap: Array
-    n_iter: Array
-
-
-def _pair_step(p: Problem, K: Array, bound: Array, goal: Array, s: _Block) -> _Block:
-    """Raise the worst violator, and lower the partner that gains most by a second-order model."""
-    a, eps, is_nu = s.a, eps_of(s.a), p.epsilon is None
-    epsilon = (
-        dual.learned_epsilon(a, s.residual, bound, s.slack) if p.epsilon is None else p.epsilon
-    )
-    up, down = dual.gains(a, s.residual, bound, epsilon)
-    i = jnp.argmax(up)
-    gain = up[i] - down
-    gap = jnp.max(gain)
-    if is_nu:
-        # A pair that both move away from 0 spends budget; the others cost nothing.
-        spends = (a[i] >= 0) & (a <= 0)
-        allowed = jnp.isfinite(gain) & ~(spends & (s.slack == 0))
-        gain = jnp.where(allowed, s.residual[i] - s.residual, -jnp.inf)
-    diagonal = jnp.diagonal(K)
-    curvature = diagonal[i] + diagonal - 2 * K[i]
-    curvature = jnp.maximum(curvature, eps * (diagonal[i] + diagonal) + jnp.finfo(a.dtype).tiny)
-    j = jnp.argmax(gain * lax.rsqrt(curvature))
-
-    # Each of the two stops at its bound, or at 0, where the objective has a kink.
-    old = jnp.stack([a[i], a[j]])
-    stops = jnp.stack([jnp.where(a[i] < 0, 0, bound[i]), jnp.where(a[j] > 0, 0, -bound[j])])
-    room = jnp.abs(stops - old)
-    step = jnp.minimum(gain[j] / curvature[j], room.min())
-    if is_nu:
-        step = jnp.where(spends[j], jnp.minimum(step, s.slack / 2), step)
-    step = jnp.where((gap > goal) & (gain[j] > 0), step, 0)
-    arrives = (step > 0) & (room - step <= 16 * eps * jnp.maximum(jnp.abs(old), jnp.abs(stops)))
-    new = jnp.where(arrives, stops, old + jnp.stack([step, -step]))
-    slack = s.slack
-    if p.budget is not None:
-        growth = jnp.where(a[i] >= 0, step, -step) + jnp.where(a[j] <= 0, step, -step)
-        slack = jnp.where(slack - growth > 16 * eps * p.budget, slack - growth, 0)
-    rows = jnp.arange(len(a))
-    return _Block(
-        jnp.where(rows == i, new[0], jnp.where(rows == j, new[1], a)),
-        s.residual - step * (K[i] - K[j]),
-        slack,
-        jnp.where(step > 0, gap, 0),
-        s.n_iter + (step > 0),
-    )
+def _narrow_product(p: Problem, change: Array, block: Array, exact: Array) -> tuple[Array, Array]:
+    """K @ change from float32 tiles, and its error, which shows on the block, where it is known."""
+    kernel, X, v = cast((p.kernel, p.X, change), jnp.float32)
+    product = sparse_product(kernel, X, v).astype(change.dtype)
+    error = jnp.max(jnp.abs(product[block] - exact) * (p.bound[block] > 0))
+    return product, jnp.where(all_finite(product), error, jnp.inf)
 
 
 def step(p: Problem, state: State, capacity: int) -> State:
     whole = len(state.block) == len(state.a)
     block = state.block if whole else _choose(p, state)
-    K, bound = p.kernel.tile(p.X[block], p.X[block]), p.bound[block]
-    goal = jnp.maximum(0.1 * state.info.optimality, p.tol / 2)
-    limit = jnp.minimum(state.info.n_iter + _STEPS_A_BLOCK, p.max_iter)
-    # A GPU waits for the host at each test, so it takes many steps between tests.
-    stride = 1 if on_cpu() else 64
+    goal = jnp.maximum(_SHARE * state.info.optimality, p.tol / 2)
+    a, block_residual, n_iter = pairs.improve(p, state, block, goal)
+    change, noise = a - state.a, dual.rounding(a, state.diagonal)
 
-    def steps(s: _Block) -> _Block:
-        return lax.fori_loop(0, stride, lambda _, s: _pair_step(p, K, bound, goal, s), s)
-
-    slack, gap = dual.slack(p, state.a), jnp.full_like(goal, jnp.inf)
-    inner = _Block(state.a[block], state.residual[block], slack, gap, state.info.n_iter)
-    inner = lax.while_loop(lambda s: (s.gap > goal) & (s.n_iter < limit), steps, inner)
-    a = state.a.at[block].set(inner.a)
+    largest = jnp.max(jnp.abs(state.residual) * (p.bound > 0))
+    error = jnp.hypot(dual.rounding(change, state.diagonal), eps_of(a) * largest)
+    product, redo = jnp.zeros_like(a), jnp.bool_(True)
+    if a.dtype == jnp.float64 and not whole:
+        exact = state.residual[block] - block_residual
+        product, narrow = _narrow_product(p, change * state.narrow, block, exact)
+        redo = ~state.narrow | (narrow > 0.01 * goal)
+        error = jnp.where(redo, error, narrow)
 
     # Once the updates' rounding could matter beside what is left to do, compute afresh.
-    change = a - state.a
-    noise = dual.rounding(a, state.diagonal)
-    drift = jnp.hypot(state.drift, dual.rounding(change, state.diagonal))
-    drift = jnp.hypot(drift, eps_of(a) * jnp.max(jnp.abs(state.residual) * (p.bound > 0)))
-    afresh = (drift > 4 * noise) & (drift > 0.25 * jnp.maximum(goal, p.tol))
-    product = sparse_product(p.kernel, p.X, jnp.where(afresh, a, change))
-    residual = jnp.where(afresh, p.y, state.residual) - product
-    gap = dual.violation(p, a, residual)
+    drift = jnp.hypot(state.drift, error)
+    afresh = (drift > 4 * noise) & (drift > 0.1 * goal)
+    wide = sparse_product(p.kernel, p.X, jnp.where(afresh, a, change * redo))
+    residual = jnp.where(afresh, p.y - wide, state.residual - jnp.where(redo, wide, product))
+    drift = jnp.where(afresh, 0, drift)
+
+    gap = dual.violation(p, a, residual) + jnp.where(drift > 4 * noise, 2 * drift, 0)
     stalled = (gap <= noise) | (~jnp.any(change != 0) & ~afresh)
-    info = FitInfo.after_step(inner.n_iter, gap, p.tol, p.max_iter, stalled)
-    return State(info, state.size, a, residual, block, state.diagonal, jnp.where(afresh, 0, drift))
+    info = FitInfo.after_step(n_iter, gap, p.tol, p.max_iter, stalled)
+    return State(info, state.size, a, residual, block, state.diagonal, drift, ~redo)

@@ -2,10 +2,12 @@
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo
 from jaxreg.core.linalg import add_diagonal, matmul, safe_divide
+from jaxreg.core.tracing import is_traced
 from jaxreg.kernels.product import sparse_product, tiled_product
 from jaxreg.solvers.active_set import solve_active
 from jaxreg.solvers.implicit import Implicit
@@ -25,6 +27,7 @@ class ActiveSet(eqx.Module):
     """
 
     info: FitInfo
+    residual: Float[Array, " n"]
     sign: Float[Array, " n"]
     free: Bool[Array, " n"]
     groups: Bool[Array, "2 n"]
@@ -65,7 +68,7 @@ def _classify(p: Problem, a: Array, residual: Array, info: FitInfo) -> tuple[Sol
     side = (residual > upper).astype(a.dtype) - (residual < lower).astype(a.dtype)
     sign = jnp.where(p.bound > 0, jnp.sign(a), side)
     groups = jnp.where(split, jnp.stack([sign > 0, sign < 0]), groups)
-    return (jnp.where(free, a, 0), level), ActiveSet(info, sign, free, groups, split, ends, signs)
+    return (jnp.where(free, a, 0), level), ActiveSet(info, residual, sign, free, groups, split, ends, signs)
 
 
 def _solve(p: Problem) -> tuple[Solution, ActiveSet]:
@@ -120,7 +123,32 @@ def _tube(solution: Solution, s: ActiveSet, p: Problem) -> tuple[Array, Array, A
     return a, intercept, jnp.where(s.split, jnp.maximum((first - second) / 2, 0), _epsilon(p))
 
 
+@eqx.filter_jit
+def _at_least_constant(
+    p: Problem, s: ActiveSet, a: Array, intercept: Array, epsilon: Array
+) -> tuple[Array, Array]:
+    """Replace an unfinished fit by the best constant, if that has the lower primal objective."""
+    y, bound, epsilon = lax.stop_gradient((p.y, p.bound, epsilon))
+
+    def loss(error: Array) -> Array:
+        return jnp.sum(bound * jnp.maximum(jnp.abs(error) - epsilon, 0))
+
+    def pull(b: Array) -> Array:
+        return jnp.sum(bound * jnp.sign(y - b) * (jnp.abs(y - b) > epsilon))
+
+    reach = jnp.max(jnp.abs(y) * (bound > 0))
+    constant = dual.bisect(pull, -reach, reach, jnp.finfo(y.dtype).nmant)
+    # The residuals of a badly scaled fit are uncertain, and that counts against it.
+    doubt = jnp.sum(bound) * dual.rounding(a, p.kernel.diag(p.X))
+    primal = jnp.abs(jnp.sum(a * (y - s.residual))) / 2 + loss(s.residual - intercept) + doubt
+    worse = ~s.info.converged & (primal > loss(y - constant))
+    return jnp.where(worse, 0, a), jnp.where(worse, constant, intercept)
+
+
 def solve(problem: Problem) -> tuple[Float[Array, " n"], Array, Array, FitInfo]:
     """The dual variables, the intercept, epsilon, and the status with the KKT violation."""
     solution, active = Implicit(_solve, _residual, _inverse)(problem)
-    return *_tube(solution, active, problem), active.info
+    a, intercept, epsilon = _tube(solution, active, problem)
+    if is_traced(active.info.status) or not active.info.converged:
+        a, intercept = _at_least_constant(problem, active, a, intercept, epsilon)
+    return a, intercept, epsilon, active.info
