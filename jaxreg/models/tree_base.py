@@ -1,0 +1,201 @@
+"""What both kinds of tree share: their settings, their structure, and the way to a leaf."""
+
+import dataclasses
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, ClassVar, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+from jaxreg.core import memory
+from jaxreg.core.base import Fitted
+from jaxreg.core.checks import Data
+from jaxreg.core.info import Status
+from jaxreg.core.tracing import bucket, is_traced
+from jaxreg.models import tree_rules
+from jaxreg.solvers.tree.bins import MOST_BINS, Table, position_in
+from jaxreg.solvers.tree.growth import Growth
+from jaxreg.solvers.tree.splits import Splits
+
+
+class TreeFit(Fitted):
+    """A tree as arrays with an entry for each node. Node 0 is the root; some may be unused.
+
+    Attributes:
+        left, right: The node's children, or -1 in a leaf.
+        feature, threshold: A row goes left if `x[feature] < threshold`.
+        left_levels: For a nominal feature, a bit for each of its `levels`, lowest bit first: set
+            if that level goes left.
+        missing_left: Whether NaN, or a level that training did not see, goes left.
+        value: A leaf's prediction.
+        weight: The training weight in a leaf, and 0 in any other node.
+        levels: The values that each nominal column took, ascending and padded with infinity.
+        had_missing: Which columns had missing values in training.
+    """
+
+    left: Int[Array, " nodes"]
+    right: Int[Array, " nodes"]
+    feature: Int[Array, " nodes"]
+    threshold: Float[Array, " nodes"]
+    missing_left: Bool[Array, " nodes"]
+    left_levels: UInt8[Array, "nodes bytes"]
+    value: Float[Array, " nodes"]
+    weight: Float[Array, " nodes"]
+    levels: Float[Array, "nominal bins"]
+    had_missing: Bool[Array, " d"]
+    nominal: tuple[int, ...] = eqx.field(static=True)
+
+    outputs = ("value",)
+    allow_missing = True
+    _by_node: ClassVar[tuple[str, ...]] = (
+        *("left", "right", "feature", "threshold", "missing_left", "left_levels"),
+        *("value", "weight"),
+    )
+    _by_feature: ClassVar[tuple[str, ...]] = ("had_missing",)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.had_missing)
+
+    @property
+    def size(self) -> Array:
+        """The number of leaves."""
+        return (self.weight > 0).sum()
+
+    def apply(self, X: Any) -> Int[Array, " m"]:
+        """The number of the leaf that each row reaches."""
+        return self._on_rows(TreeFit._leaves, X)
+
+    def rules(
+        self,
+        feature_names: Sequence[str] | None = None,
+        levels: tree_rules.Levels = None,
+        target_name: str = "y",
+        digits: int = 7,
+    ) -> str:
+        """The tree as text, with one rule for each leaf.
+
+        Args:
+            feature_names: A name for each column; by default x0, x1 and so on.
+            levels: The names of each nominal column's codes 0, 1, 2 and so on: a sequence with an
+                entry for every column, or a mapping from a column's number or name.
+            digits: How many significant digits an equation keeps. Thresholds are never rounded.
+        """
+        if any(map(is_traced, jax.tree.leaves(self))) or np.ndim(self.left) != 1:
+            raise ValueError("rules() prints one fitted tree, outside jit, vmap and grad.")
+        return tree_rules.write(jax.device_get(self), feature_names, levels, target_name, digits)
+
+    def _leaves(self, X: Array) -> Int[Array, " m"]:
+        X, threshold, levels = lax.stop_gradient((X, self.threshold, self.levels))
+        if self.nominal:
+            columns = np.array(self.nominal)
+            codes = jax.vmap(position_in)(levels, X[:, columns].T)
+            seen = jnp.take_along_axis(levels, codes, axis=1).T == X[:, columns]
+            X = X.at[:, columns].set(jnp.where(seen, codes.T.astype(X.dtype), jnp.nan))
+        splits = Splits(self.feature, threshold, self.missing_left, self.left_levels)
+
+        def descend(node: Array) -> Array:
+            leftward = splits.send_left(node, X, jnp.arange(len(X)), self.nominal)
+            return jnp.maximum(node, jnp.where(leftward, self.left[node], self.right[node]))
+
+        root = jnp.zeros(len(X), jnp.int32)
+        return lax.while_loop(lambda node: (self.left[node] > node).any(), descend, root)
+
+
+T = TypeVar("T", bound=TreeFit)
+
+
+def nominal_columns() -> Any:
+    """Declare the numbers of the columns whose values are labels, not amounts."""
+    return eqx.field(default=(), static=True, converter=_as_columns)
+
+
+def _as_columns(value: Any) -> tuple[int, ...]:
+    items = () if value is None else value
+    items = list(items) if np.iterable(items) else [items]
+    if not all(isinstance(j, Integral) and not isinstance(j, bool) and int(j) >= 0 for j in items):
+        raise ValueError(f"nominal must hold column numbers, such as (0, 3); got {value!r}.")
+    return tuple(sorted({int(j) for j in items}))
+
+
+def check_settings(
+    name: str, data: Data, nominal: tuple[int, ...], max_bins: int, node_entries: int
+) -> None:
+    """Refuse settings that do not suit the data. The nodes will take `node_entries` numbers."""
+    n, d = data.X.shape
+    if nominal and nominal[-1] >= d:
+        raise ValueError(f"{name}: nominal names column {nominal[-1]}, but X has {d} columns.")
+    if max_bins > MOST_BINS:
+        raise ValueError(f"{name}: max_bins must be at most {MOST_BINS}; got {max_bins}.")
+    memory.require(
+        (n * (4 * d + 16) + 24 * d * min(n, max_bins) + node_entries) * data.X.dtype.itemsize,
+        f"{name} on {n:,} rows of {d:,} features",
+        "Use fewer features or rows, or lower max_depth.",
+    )
+
+
+def check_levels(name: str, table: Table) -> None:
+    """Refuse a concrete nominal column whose levels would have to share bins."""
+    if is_traced(table.distinct) or not table.nominal:
+        return
+    distinct = np.asarray(table.distinct)
+    j = max(table.nominal, key=lambda j: distinct[j])
+    if distinct[j] > table.n_bins:
+        raise ValueError(
+            f"{name}: nominal column {j} has {distinct[j]:,} levels, and max_bins is "
+            f"{table.n_bins}. Raise max_bins, or merge some levels."
+        )
+
+
+def structure(table: Table, tree: Growth) -> dict[str, Any]:
+    """The fields of a `TreeFit` other than `value` and `weight`."""
+    columns = np.array(table.nominal, int)
+    crowded = (table.distinct[columns] > table.n_bins).any()
+    return {
+        **{field.name: getattr(tree.splits, field.name) for field in dataclasses.fields(Splits)},
+        "left": tree.left,
+        "right": tree.right,
+        "levels": table.low[columns],
+        "had_missing": (jnp.isnan(table.X) & (table.count[:, None] > 0)).any(axis=0),
+        "nominal": table.nominal,
+        "info": tree.info.mark(Status.BAD_INPUT, crowded),
+    }
+
+
+def trimmed(tree: Growth) -> Growth:
+    """A large concrete tree without most of the room that it did not use."""
+    if is_traced(tree.size) or len(tree.left) <= 512:
+        return tree
+    return _first_nodes(tree, bucket(max(int(tree.size), 512), len(tree.left)))
+
+
+@eqx.filter_jit
+def _first_nodes(tree: Growth, nodes: int) -> Growth:
+    def by_node(tree: Growth) -> tuple[Any, ...]:
+        return tree.splits, tree.gain, tree.left, tree.right
+
+    return eqx.tree_at(by_node, tree, jax.tree.map(lambda a: a[:nodes], by_node(tree)))
+
+
+def compacted(fitted: T) -> T:
+    """A concrete fit without its pruned nodes, padded so that `predict` seldom recompiles."""
+    if is_traced(fitted.left):
+        return fitted
+    left, right = np.asarray(fitted.left), np.asarray(fitted.right)
+    used = np.zeros(len(left), bool)
+    used[0] = used[left[left >= 0]] = used[right[right >= 0]] = True
+    nodes = np.argsort(~used, stable=True)[: bucket(int(used.sum()), len(used))]
+    return _take(fitted, nodes.astype(np.int32), np.cumsum(used, dtype=np.int32) - 1)
+
+
+@eqx.filter_jit
+def _take(fitted: T, nodes: Array, renumbered: Array) -> T:
+    fields = {name: getattr(fitted, name)[nodes] for name in fitted._by_node}
+    for side in ("left", "right"):
+        fields[side] = jnp.where(fields[side] >= 0, renumbered[fields[side]], -1)
+    return dataclasses.replace(fitted, **fields)

@@ -1,0 +1,1 @@
+"""Growing and pruning trees, level by level and with static shapes."""

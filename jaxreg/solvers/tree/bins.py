@@ -1,0 +1,122 @@
+"""Bin each feature once, so that a split search is a pass over a histogram."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.core.linalg import eps_of
+
+MOST_BINS = 32_767
+"""With the bin for missing values, these fit 16 bits."""
+
+
+class Table(eqx.Module):
+    """Training rows as a tree sees them.
+
+    Attributes:
+        X: The features, with each nominal value replaced by the number of its bin.
+        bins: Each cell's bin. A missing value has the bin after the last.
+        low, high: The least and greatest value in each bin. `low` is infinite in an unused one.
+        distinct: How many values each feature takes.
+        w: The weights, scaled to a maximum of 1.
+        count: How many rows each row stands for, in limits on size. It is the weight, but at least
+            1 for a row that is present, so that weights which add up to 1 still grow a tree.
+        y_scale: The range of the target. Errors are measured in this unit, so none can overflow.
+    """
+
+    X: Float[Array, "n d"]
+    bins: Int[Array, "n d"]
+    low: Float[Array, "d bins"]
+    high: Float[Array, "d bins"]
+    distinct: Int[Array, " d"]
+    y: Float[Array, " n"]
+    w: Float[Array, " n"]
+    count: Float[Array, " n"]
+    y_scale: Float[Array, ""]
+    nominal: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def n_bins(self) -> int:
+        return self.low.shape[1]
+
+
+def resolution(array: Array) -> float:
+    """The relative difference below which two sums of squares count as equal."""
+    return float(eps_of(array) ** (2 / 3))
+
+
+def column_mask(columns: tuple[int, ...], d: int) -> Bool[Array, " d"]:
+    return jnp.asarray(np.isin(np.arange(d), columns))
+
+
+def row_counts(w: Float[Array, " n"]) -> Float[Array, " n"]:
+    return jnp.where(w > 0, jnp.where(w > 1, w, 1), 0)
+
+
+def column_range(A: Float[Array, "n d"], w: Float[Array, " n"]) -> Float[Array, " d"]:
+    """Each column's range over the rows that are present, or 1 where it has none."""
+    A, present = lax.stop_gradient(A), w[:, None] > 0
+    span = jnp.where(present, A, -jnp.inf).max(axis=0) - jnp.where(present, A, jnp.inf).min(axis=0)
+    return jnp.where(span > 0, span, 1)
+
+
+def position_in(ascending: Float[Array, " m"], x: Float[Array, " n"]) -> Int[Array, " n"]:
+    """The last position whose entry is at most x, or 0. Far faster than `jnp.searchsorted`."""
+    m = len(ascending)
+    steps = max(m - 1, 1).bit_length()
+
+    def halve(i: Array, position: Array) -> Array:
+        ahead = jnp.minimum(position + (jnp.int32(1 << (steps - 1)) >> i), m - 1)
+        entry = ascending.at[ahead].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jnp.where(entry <= x, ahead, position)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, jnp.zeros(len(x), jnp.int32))
+
+
+def _sorted(x: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Sort floats as the integers that share their order, which XLA does nine times as fast."""
+    integer = jnp.dtype(f"int{8 * x.dtype.itemsize}")
+
+    def flip(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ jnp.iinfo(integer).max, bits)
+
+    keys = flip(lax.bitcast_convert_type(x, integer))
+    return lax.bitcast_convert_type(flip(lax.sort(keys)), x.dtype)
+
+
+def _bin_column(x: Array, count: Array, n_bins: int) -> tuple[Array, Array, Array, Array]:
+    """One feature's bins, their bounds, and its number of distinct values."""
+    known = (count > 0) & ~jnp.isnan(x)
+    values = _sorted(jnp.where(known, x, jnp.inf))
+    last_of_its_value = values < jnp.append(values[1:], jnp.inf)
+    rank = jnp.cumsum(last_of_its_value, dtype=jnp.int32) - 1
+    distinct = rank[-1] + 1
+    position = position_in(values, x)
+    bin_at = rank
+    if len(x) > n_bins:
+        # Half of a value's claim to a bin comes from its rows, and half from being a value. So a
+        # frequent value gets a bin to itself, and a sparse tail is still resolved.
+        mass = jnp.zeros_like(x).at[position].add(jnp.where(known, count, 0))
+        below = jnp.cumsum(mass)
+        share = (below - mass / 2) / below[-1] + (rank.astype(x.dtype) + 0.5) / distinct
+        shared = jnp.clip((share * (n_bins / 2)).astype(jnp.int32), 0, n_bins - 1)
+        bin_at = jnp.where(distinct > n_bins, shared, rank)
+    bins = jnp.where(known, bin_at[position], n_bins)
+    low = jnp.full(n_bins, jnp.inf, x.dtype).at[bins].min(x, mode="drop")
+    high = jnp.full(n_bins, -jnp.inf, x.dtype).at[bins].max(x, mode="drop")
+    return bins.astype(jnp.uint8 if n_bins < 256 else jnp.uint16), low, high, distinct
+
+
+def tabulate(X: Array, y: Array, w: Array, nominal: tuple[int, ...], max_bins: int) -> Table:
+    """Bin the rows of positive weight. A feature with at most `max_bins` values loses nothing."""
+    X, y, w = lax.stop_gradient((X, y, w))
+    n_bins, count = min(max_bins, len(X)), row_counts(w)
+    bins, low, high, distinct = lax.map(lambda x: _bin_column(x, count, n_bins), X.T)
+    bins = bins.T
+    if nominal:
+        codes = jnp.where(bins == n_bins, jnp.nan, bins.astype(X.dtype))
+        X = jnp.where(column_mask(nominal, X.shape[1])[None], codes, X)
+    y_scale = column_range(y[:, None], w)[0]
+    return Table(X, bins, low, high, distinct, y, w / w.max(), count, y_scale, nominal)

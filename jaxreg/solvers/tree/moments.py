@@ -1,0 +1,89 @@
+"""Ridge regressions from one node's second moments, by the sweep operator.
+
+A sweep gives the coefficients, the error and the inverse at once, and dropping a term is one more
+rank-one update. The last variable is always the target. Callers `vmap` over nodes.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.core.linalg import add_diagonal, safe_divide, safe_sqrt
+from jaxreg.solvers.tree.bins import resolution
+
+_TERM_COST = 2.0
+"""A term stays if it removes this many times the noise variance: Akaike's criterion."""
+
+
+def centred(raw: Float[Array, "q+1 q+1"]) -> tuple[Array, Array, Array]:
+    """The weight, mean and scatter matrix, from the sum of w [u, 1] [u, 1]ᵀ."""
+    weight = raw[-1, -1]
+    mean = safe_divide(raw[-1, :-1], weight)
+    scatter = raw[:-1, :-1] - weight * mean[:, None] * mean[None]
+    varies = jnp.diagonal(scatter) > resolution(raw) * jnp.diagonal(raw)[:-1]
+    return weight, mean, jnp.where(varies[:, None] & varies[None], scatter, 0)
+
+
+def correlations(scatter: Float[Array, "q q"], terms: Bool[Array, " q-1"]) -> tuple[Array, Array]:
+    """The correlation matrix, zero outside `terms` and the target, and each variable's 1 / norm."""
+    norm = safe_sqrt(jnp.diagonal(scatter))
+    inverse = jnp.where(jnp.append(terms, True), safe_divide(1.0, norm), 0)
+    return scatter * inverse[:, None] * inverse[None], inverse
+
+
+def swept(R: Float[Array, "q q"], ridge: Float[Array, ""]) -> Float[Array, "q q"]:
+    """[[-H, b], [bᵀ, penalised error]], where H inverts the features' block plus `ridge`."""
+    index = jnp.arange(len(R))
+    ridge = ridge + resolution(R)
+
+    def sweep(k: Array, A: Array) -> Array:
+        here, column = index == k, lax.dynamic_index_in_dim(A, k, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(column, k, keepdims=False)
+        inverse = 1 / jnp.where(pivot > ridge / 2, pivot, ridge / 2)
+        edge = jnp.where(here, -1, column) * inverse
+        inner = A - column[:, None] * edge[None]
+        return jnp.where(here[:, None], edge[None], jnp.where(here[None], edge[:, None], inner))
+
+    return lax.fori_loop(0, len(R) - 1, sweep, add_diagonal(R, ridge * (index < len(R) - 1)))
+
+
+def unexplained(R: Float[Array, "q q"], b: Float[Array, " q-1"]) -> Float[Array, ""]:
+    """The share of the target's variance that the standardised coefficients leave."""
+    v = jnp.append(-b, 1)
+    return jnp.maximum(jnp.sum(R * v[:, None] * v[None]), 0)
+
+
+def _useful_terms(A: Array, terms: Array, count: Array) -> Bool[Array, " q-1"]:
+    """Backward elimination from a swept matrix."""
+
+    def drop_one(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        A, terms, _ = carry
+        loss = jnp.where(terms, A[-1, :-1] ** 2 / -jnp.diagonal(A)[:-1], jnp.inf)
+        # Of terms that are tied, as copies of a column are, the last goes.
+        tied = loss <= loss.min() * (1 + resolution(A) ** 0.25)
+        k = len(terms) - 1 - jnp.argmax(tied[::-1])
+        freedom = count - terms.sum().astype(count.dtype) - 1
+        useless = terms.any() & (loss[k] * freedom <= _TERM_COST * A[-1, -1])
+        A = A - A[k][:, None] * A[k][None] / A[k, k]
+        return A, terms & ~(useless & (jnp.arange(len(terms)) == k)), useless
+
+    return lax.while_loop(lambda carry: carry[2], drop_one, (A, terms, jnp.bool_(True)))[1]
+
+
+def node_model(
+    scatter: Float[Array, "q q"], count: Array, numeric: Bool[Array, " q-1"], alpha: Array
+) -> tuple[Float[Array, " q-1"], Array, Array]:
+    """A node's slopes, its squared error and its number of parameters.
+
+    The ridge on standardised features is alpha / count times the share of the variance that is
+    noise, as a Gaussian prior would have it. So data that a plane fits exactly are not shrunk.
+    """
+    terms = numeric & (jnp.diagonal(scatter)[:-1] > 0)
+    R, inverse = correlations(scatter, terms)
+    ridge = safe_divide(alpha, count)
+    ridge *= unexplained(R, swept(R, ridge)[-1, :-1])
+    terms = _useful_terms(swept(*lax.stop_gradient((R, ridge))), terms, lax.stop_gradient(count))
+    R = correlations(scatter, terms)[0]
+    b = swept(R, ridge)[-1, :-1]
+    slopes = b * inverse[:-1] * safe_sqrt(scatter[-1, -1])
+    return slopes, unexplained(R, b) * scatter[-1, -1], terms.sum().astype(R.dtype) + 1

@@ -1,0 +1,16 @@
+from jaxreg.models.model_tree import ModelTree
+from jaxreg.models.tree import RegressionTree
+from jaxreg.sklearn import tree as sklearn
+from tests.cases import Case
+
+# Splits, pruning and the choice of terms are steps, and have no derivative. The gradients below
+# are those of the leaves with these choices held fixed, which is right between the steps.
+CASES = [
+    Case(
+        "tree",
+        RegressionTree(min_samples_leaf=3, min_gain=1e-3, complexity=5e-3),
+        sklearn.RegressionTree(),
+        gradients=("y", "weights"),  # X and the hyperparameters act only through the splits
+    ),
+    Case("model-tree", ModelTree(min_samples_leaf=8, pruning=0.1), sklearn.ModelTree()),
+]
