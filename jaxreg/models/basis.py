@@ -1,0 +1,237 @@
+"""Basis regression: a linear model on polynomial terms, or on your own functions of a row."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxreg.core import checks, memory
+from jaxreg.core.base import Fitted, Model
+from jaxreg.core.checks import Data
+from jaxreg.core.hyper import Tunable, option
+from jaxreg.core.linalg import safe_divide
+from jaxreg.core.tracing import is_traced
+from jaxreg.models.linear import LinearRegression
+from jaxreg.models.predictors import LinearFit
+from jaxreg.solvers.sampling import without_absent
+
+
+class PolynomialBasis(Tunable):
+    """All terms of total degree 1 to `degree`, or without `interactions` only those of one feature."""
+
+    degree: int = option(2, least=1)
+    interactions: bool = option(True, choices=(True, False))
+
+    def count(self, n_features: int) -> int:
+        degree = int(self.degree)
+        return (
+            math.comb(n_features + degree, degree) - 1 if self.interactions else n_features * degree
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _factors(basis: PolynomialBasis, d: int) -> np.ndarray:
+    """Each term's factors as power * d + feature, in order of degree. 0 is the factor 1."""
+    terms = []
+    for degree in range(1, basis.degree + 1):
+        for count in range(1, min(degree, d if basis.interactions else 1) + 1):
+            for cuts in itertools.combinations(range(1, degree), count - 1):
+                powers = [b - a for a, b in itertools.pairwise((0, *cuts, degree))]
+                for features in itertools.combinations(range(d), count):
+                    terms.append([p * d + j for p, j in zip(powers, features, strict=True)])
+    width = max(map(len, terms))
+    return np.array([term + [0] * (width - len(term)) for term in terms], np.int32)
+
+
+class ChebyshevTerms(eqx.Module):
+    """Products of Chebyshev polynomials of (x - middle) * stretch, which lies in [-1, 1].
+
+    They span what the monomials do, and stay far from collinear at a high degree. For a model with
+    no intercept they are shifted to vanish at x = 0, as the monomials do.
+    """
+
+    basis: PolynomialBasis
+    middle: Float[Array, " d"]
+    stretch: Float[Array, " d"]
+    through_origin: bool = eqx.field(static=True)
+
+    def __call__(self, x: Float[Array, " d"]) -> Float[Array, " terms"]:
+        terms = self._products(x)
+        return terms - self._products(jnp.zeros_like(x)) if self.through_origin else terms
+
+    def _products(self, x: Array) -> Array:
+        u = (x - self.middle) * self.stretch
+
+        def raise_degree(pair: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+            return (pair[1], 2 * u * pair[1] - pair[0]), pair[0]
+
+        table = lax.scan(raise_degree, (jnp.ones_like(u), u), length=self.basis.degree + 1)[1]
+        factors = _factors(self.basis, len(u)).T
+        return functools.reduce(jnp.multiply, (table.reshape(-1)[column] for column in factors))
+
+
+class FunctionBasis(eqx.Module):
+    """A plain function, kept out of the pytree's leaves so that the model passes through `jit`."""
+
+    function: Callable[[Array], Any] = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Any:
+        return self.function(x)
+
+
+def _terms(basis: Callable[[Array], Any], x: Array) -> Float[Array, " terms"]:
+    return jnp.ravel(jnp.asarray(basis(x), x.dtype))
+
+
+class BasisFit(Fitted):
+    """A `linear` fit on the terms `basis(x)`. `coef` and `intercept` are that fit's."""
+
+    basis: Any
+    linear: LinearFit
+    n_inputs: int = eqx.field(static=True)
+
+    def _predict(self, X: Array) -> Array:
+        def one_row(x: Array) -> Array:
+            return self.linear._predict(_terms(self.basis, x)[None])[0]
+
+        rows = max(memory.tile_entries() // len(self.coef), 1)
+        return jax.vmap(one_row)(X) if len(X) <= rows else lax.map(one_row, X, batch_size=rows)
+
+    def transform(self, X: Any) -> Float[Array, "m terms"]:
+        """The terms of each row, to pass to the methods of `linear`."""
+        return self._on_rows(_transform, X)
+
+    def monomials(self) -> dict[tuple[int, ...], Any]:
+        """A polynomial fit's coefficients in the features' own units, by their exponents.
+
+        For a GLM this is the linear predictor. At a high degree these numbers cancel each other
+        heavily, so use them to read the fit, and `predict` to evaluate it.
+        """
+        if not isinstance(self.basis, ChebyshevTerms):
+            raise ValueError("Only a fit on a polynomial basis has monomials.")
+        return _monomials(
+            self.basis, np.asarray(self.coef, float), np.asarray(self.intercept, float)
+        )
+
+    @property
+    def coef(self) -> Float[Array, "terms *targets"]:
+        return self.linear.coef
+
+    @property
+    def intercept(self) -> Float[Array, "*targets"]:
+        return self.linear.intercept
+
+    @property
+    def n_features(self) -> int:
+        return self.n_inputs
+
+    @property
+    def size(self) -> Array:
+        return self.linear.size
+
+
+def _transform(fitted: BasisFit, X: Array) -> Array:
+    return jax.vmap(functools.partial(_terms, fitted.basis))(X)
+
+
+def _monomials(terms: ChebyshevTerms, coef: np.ndarray, intercept: np.ndarray) -> dict[Any, Any]:
+    d, Polynomial = len(terms.middle), np.polynomial.Polynomial
+    middle, stretch = np.asarray(terms.middle, float), np.asarray(terms.stretch, float)
+
+    @functools.cache
+    def in_powers(power: int, j: int) -> np.ndarray:
+        u = Polynomial([-middle[j] * stretch[j], stretch[j]])
+        return np.polynomial.Chebyshev.basis(power)(u).coef
+
+    found = collections.defaultdict(float, {(0,) * d: intercept[()]})
+    for factors, value in zip(_factors(terms.basis, d), coef, strict=True):
+        parts = [divmod(int(factor), d) for factor in factors if factor]
+        for choice in itertools.product(*(enumerate(in_powers(*part)) for part in parts)):
+            powers = {j: power for (_, j), (power, _) in zip(parts, choice, strict=True)}
+            if any(powers.values()) or not terms.through_origin:
+                exponents = tuple(powers.get(j, 0) for j in range(d))
+                found[exponents] += value * math.prod(number for _, number in choice)
+    return dict(sorted(found.items(), key=lambda item: (sum(item[0]), [-p for p in item[0]])))
+
+
+def _as_basis(value: Any) -> Any:
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        return PolynomialBasis(int(value))
+    if isinstance(value, PolynomialBasis) or (isinstance(value, eqx.Module) and callable(value)):
+        return value
+    if callable(value):
+        return FunctionBasis(value)
+    raise ValueError(
+        "BasisRegression: basis must be a degree, a PolynomialBasis, or a function from one row to "
+        f"its terms; got {value!r}."
+    )
+
+
+class BasisRegression(Model[BasisFit]):
+    """f(x) = intercept + Σ coef[j] basis(x)[j], fitted by any linear `model`.
+
+    `basis` is a degree, a `PolynomialBasis`, or a JAX function from one row to its terms. A
+    polynomial is fitted as `ChebyshevTerms`, so a penalty does not depend on the features' units.
+    """
+
+    basis: Any = eqx.field(default=2, converter=_as_basis)
+    model: Model[Any] = eqx.field(default_factory=LinearRegression)
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.model, Model):
+            raise ValueError(f"BasisRegression: {_LINEAR}; got {self.model!r}.")
+
+    @property
+    def many_targets(self) -> bool:  # type: ignore[override]
+        return self.model.many_targets
+
+    def _fit(self, data: Data, key: PRNGKeyArray) -> BasisFit:
+        n, d = data.X.shape
+        if isinstance(self.basis, PolynomialBasis):
+            count = self.basis.count(d)
+        else:
+            row = jax.ShapeDtypeStruct((d,), data.X.dtype)
+            count = eqx.filter_eval_shape(_terms, self.basis, row).size
+        if count == 0:
+            raise ValueError("BasisRegression: the basis gives no terms.")
+        shown = f"{count:,}" if count < 1e15 else f"over 1e{int(math.log10(count))}"
+        memory.require(
+            min(count, 1e200) * (4 * n * data.X.dtype.itemsize + 300),  # 300 for listing a term
+            f"A basis of {shown} terms on {n:,} rows",
+            "Lower the degree, drop the interactions, or use KernelRidge with a Polynomial kernel.",
+        )
+        through_origin = not getattr(self.model, "fit_intercept", True)
+        basis, terms, finite = _expand(self.basis, data.X, data.w, through_origin)
+        if not is_traced(finite) and not finite:
+            checks.refuse_non_finite(terms, "The basis of X")
+        linear = self.model._fit(Data(terms, data.y, data.w), key)
+        if not isinstance(linear, LinearFit):
+            raise ValueError(f"BasisRegression: {_LINEAR}; got {type(self.model).__name__}.")
+        return BasisFit(basis, linear, d, info=linear.info)
+
+
+_LINEAR = "model must be a linear model, such as Ridge(), Lasso() or GLM()"
+
+
+@eqx.filter_jit
+def _expand(basis: Any, X: Array, w: Array, through_origin: bool) -> tuple[Any, Array, Array]:
+    X = without_absent(X, w)
+    if isinstance(basis, PolynomialBasis):
+        low, high = X.min(axis=0), X.max(axis=0)
+        if through_origin:
+            low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+        basis = ChebyshevTerms(
+            basis, (low + high) / 2, safe_divide(2.0, high - low), through_origin
+        )
+    terms = jax.vmap(functools.partial(_terms, basis))(X)
+    return basis, terms, checks.all_finite(terms)

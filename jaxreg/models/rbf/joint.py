@@ -1,0 +1,68 @@
+"""Joint training: an RBF layer to and from the parameters that the trainer moves."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import safe_divide, weighted_mean, weighted_variance
+from jaxreg.core.tracing import select
+from jaxreg.models.rbf.layer import RBFLayer, units_of
+from jaxreg.models.rbf.stages import RBFTask
+from jaxreg.models.rbf.widths import spread
+from jaxreg.models.trained import Scale
+from jaxreg.solvers.sampling import draw, uniform
+
+GROUPS = {"centers": ("centers",), "widths": ("log_widths",), "weights": ("weights", "bias")}
+Fixed = tuple[RBFLayer, Bool[Array, " k"]]
+"""The frozen part of the layer, and which slots are used."""
+
+
+@eqx.filter_jit
+def random_start(
+    task: RBFTask, targets: tuple[int, ...], key: PRNGKeyArray
+) -> tuple[RBFLayer, Bool[Array, " k"], FitInfo]:
+    """Broad units on random rows, with small random weights."""
+    center_key, weight_key = jax.random.split(key)
+    k, w = min(task.n_centers, len(task.w)), task.w
+    centers, real = draw(task.points, k, center_key)
+    used = real & (jnp.arange(k) < task.count)
+    size = 0.1 * jnp.sqrt(jnp.mean(weighted_variance(task.Y, w)) / jnp.sum(used, dtype=w.dtype))
+    weights = size * used[:, None] * (2 * uniform(weight_key, (k, task.Y.shape[1]), w) - 1)
+    weights, bias = weights.reshape(k, *targets), weighted_mean(task.Y, w).reshape(targets)
+    layer = RBFLayer(centers, 0.7 * spread(task), weights, bias, task.radial)
+    return layer, used, FitInfo.of(Status.CONVERGED, 0, jnp.zeros((), w.dtype))
+
+
+def _with_output(layer: RBFLayer, weights: Array, bias: Array) -> RBFLayer:
+    return eqx.tree_at(lambda layer: (layer.weights, layer.bias), layer, (weights, bias))
+
+
+@eqx.filter_jit
+def parameters(
+    start: RBFLayer, used: Array, scale: Scale, freeze: tuple[str, ...]
+) -> tuple[RBFLayer, Fixed]:
+    """The parts of the layer that move and that do not, for the standardised target."""
+    output = (safe_divide(a, scale.spread) for a in (start.weights, start.bias - scale.level))
+    layer = _with_output(start, *output)
+    frozen = {name for group in freeze for name in GROUPS[group]}
+    moves = jax.tree.map_with_path(lambda path, _: path[0].name not in frozen, layer)
+    moving, fixed = eqx.partition(layer, moves)
+    return moving, (fixed, used)
+
+
+def forward(moving: RBFLayer, fixed: Fixed, X: Array) -> Array:
+    layer = eqx.combine(moving, fixed[0])
+    return units_of(layer, fixed[1]).combine(X, layer.weights) + layer.bias[None]
+
+
+@eqx.filter_jit
+def result(
+    moving: RBFLayer, start: RBFLayer, scale: Scale, first: FitInfo, info: FitInfo
+) -> tuple[RBFLayer, FitInfo]:
+    """The trained layer in the target's units, and the status, which is the start's if it failed."""
+    if moving.weights is not None:
+        weights, bias = moving.weights * scale.spread, moving.bias * scale.spread + scale.level
+        moving = _with_output(moving, weights, bias)
+    return eqx.combine(moving, jax.lax.stop_gradient(start)), select(first.failed, first, info)

@@ -1,0 +1,138 @@
+"""Staged training: size the network, run the three rules, and check what each returns."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxreg.core import memory
+from jaxreg.core.checks import Data
+from jaxreg.core.errors import warn
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import per_row
+from jaxreg.core.tracing import is_traced, select
+from jaxreg.models.rbf.layer import RBFLayer
+from jaxreg.models.rbf.stages import CenterRule, Placement, RBFTask, WeightRule, WidthRule
+from jaxreg.solvers.radial import Radial, Units
+from jaxreg.solvers.sampling import distinct, without_absent
+
+# Default centres for each sqrt(n), and the ridge floor. Units that will be trained can be fewer,
+# and large weights that cancel each other would not survive the first step.
+_FINAL, _START = (8, 0.0), (3, 2e-4)
+
+
+def _default_count(n: Any, per_root: int, xp: Any) -> Any:
+    """How many centres suit n distinct rows. `xp` is NumPy for a shape, or JAX for the data."""
+    root = xp.floor(xp.sqrt(xp.float32(n) + 0.5)).astype(xp.int32)
+    return xp.minimum(n, xp.clip(xp.minimum(n // 2, per_root * root), 4, 125 * per_root))
+
+
+def make_task(
+    data: Data, n_centers: int | None, rule: CenterRule, radial: Radial, *, as_start: bool
+) -> RBFTask:
+    """The task for the stages. A fit that is only a start for joint training is a milder one."""
+    per_root, floor = _START if as_start else _FINAL
+    n = len(data.w)
+    own = rule._own_count(n)
+    if n_centers is not None:
+        size = int(n_centers) if own is not None else min(int(n_centers), n)
+    else:
+        size = own or int(_default_count(n, per_root, np))
+    memory.require(
+        (12 * size * size + 8 * size * min(n, 4096) + 4 * data.X.size) * data.w.dtype.itemsize,
+        f"An RBF network of {size:,} centres",
+        "Use fewer, such as n_centers=1000 with centers='kmeans'.",
+    )
+    by_default = n_centers is None and own is None
+    task = _task(
+        data, np.float32(floor), size, radial, per_root if by_default else None, own is None
+    )
+    if own is None and n_centers and not is_traced(task.count) and task.count < n_centers:
+        warn(
+            f"RBFNetwork: n_centers is {n_centers}, but there are only {int(task.count)} distinct "
+            "training rows, so the network has at most that many units."
+        )
+    return task
+
+
+@eqx.filter_jit
+def _task(
+    data: Data, floor: Any, size: int, radial: Radial, per_root: int | None, capped: bool
+) -> RBFTask:
+    X, w = without_absent(data.X, data.w), data.w
+    Y, points = without_absent(data.y, w).reshape(len(w), -1), distinct(X, w)
+    count = jnp.minimum(size, points.count) if capped else jnp.int32(size)
+    if per_root is not None:
+        count = jnp.minimum(count, _default_count(points.count, per_root, jnp))
+    return RBFTask(X, Y, w, points, count, floor.astype(w.dtype), size, radial)
+
+
+def _check_shape(rule: Any, what: str, array: Any, *allowed: tuple[int, ...]) -> None:
+    if jnp.shape(array) not in allowed:
+        wanted = " or ".join(map(str, allowed))
+        raise ValueError(
+            f"{type(rule).__name__} gave {what} of shape {jnp.shape(array)}, not {wanted}."
+        )
+
+
+def _place(task: RBFTask, rule: CenterRule, widths: WidthRule, key: PRNGKeyArray) -> Placement:
+    found = rule.choose(task, widths, key)
+    if not isinstance(found, Placement):
+        found = Placement(found, jnp.ones(jnp.shape(found)[:1], bool))
+    k = max(math.prod(jnp.shape(found.centers)[:1]), 1)
+    _check_shape(rule, "centres", found.centers, (k, task.X.shape[1]))
+    _check_shape(rule, "a mask", found.used, (k,))
+    return found
+
+
+@eqx.filter_jit
+def _units(task: RBFTask, centers: Array, used: Array, rule: WidthRule) -> tuple[Units, Array]:
+    """The hidden layer, and whether it is sound. Unused slots copy a unit, to stay harmless."""
+    first = jnp.argmax(used)
+    centers = jnp.where(used[:, None], centers, centers[first][None]).astype(task.w.dtype)
+    widths = rule.choose(task, centers, used)
+    _check_shape(rule, "widths", widths, (), used.shape)
+    widths = jnp.broadcast_to(jnp.asarray(widths, centers.dtype), used.shape)
+    widths = jnp.where(used, widths, widths[first])
+    return Units(centers, widths, used, task.radial), jnp.any(used) & ~jnp.any(widths <= 0)
+
+
+@eqx.filter_jit
+def _assemble(
+    units: Units, weights: Array, bias: Array, targets: tuple[int, ...], infos: list[FitInfo]
+) -> tuple[RBFLayer, FitInfo]:
+    weights = jnp.where(per_row(units.used, weights), weights, 0).reshape(-1, *targets)
+    layer = RBFLayer(units.centers, units.widths, weights, bias.reshape(targets), units.radial)
+    info = FitInfo.of(Status.CONVERGED, 1, jnp.zeros((), units.centers.dtype))
+    for later in infos:
+        info = select(later.status >= info.status, later, info)
+    return layer, info
+
+
+def fit_stages(
+    task: RBFTask,
+    centers: CenterRule,
+    widths: WidthRule,
+    weights: WeightRule,
+    targets: tuple[int, ...],
+    key: PRNGKeyArray,
+) -> tuple[RBFLayer, Bool[Array, " k"], FitInfo]:
+    """The network, which of its slots are used, and the status of the stage that fared worst."""
+    center_key, weight_key = jax.random.split(key)
+    found = _place(task, centers, widths, center_key)
+    units, sound = _units(task, found.centers, found.used, widths)
+    if not is_traced(sound) and not sound:
+        raise ValueError(
+            f"{type(centers).__name__} must give at least one centre, and "
+            f"{type(widths).__name__} only positive widths."
+        )
+    W, bias, *infos = weights.choose(task, units, weight_key)
+    _check_shape(weights, "weights", W, (len(units), task.Y.shape[1]))
+    _check_shape(weights, "a bias", bias, task.Y.shape[1:])
+    infos = [info for info in (found.info, *infos) if info is not None]
+    layer, info = _assemble(units, W, bias, targets, infos)
+    return layer, units.used, info

@@ -1,0 +1,144 @@
+"""Weighted k-means: k-means++ seeds, then Lloyd steps that stream over the rows.
+
+Shapes are static: of k slots, `used` marks those that hold a centre. Nothing here has a derivative.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import matmul, safe_divide
+from jaxreg.core.memory import tile_entries
+from jaxreg.solvers import driver
+from jaxreg.solvers.sampling import Points, thin, uniform
+
+_SEED_ROWS_A_CENTRE, _LEAST_SEED_ROWS = 16, 4096
+
+
+def nearest(
+    X: Float[Array, "n d"], centers: Float[Array, "k d"], used: Bool[Array, " k"]
+) -> Int[Array, " n"]:
+    """The number of each row's nearest centre."""
+    n, k = len(X), len(centers)
+    origin = jnp.sum(jnp.where(used[:, None], centers, 0), axis=0) / jnp.sum(used, dtype=X.dtype)
+    C = centers - origin[None]
+    half_norm = jnp.where(used, jnp.sum(C * C, axis=1) / 2, jnp.inf)
+    slots = jnp.arange(k, dtype=jnp.float32)
+
+    def tile(X: Array) -> Array:
+        score = half_norm[None] - matmul(X - origin[None], C.T)
+        # Two plain reductions vectorise, where argmin does not.
+        least = jnp.min(score, axis=1, keepdims=True)
+        return jnp.min(jnp.where(score == least, slots[None], k - 1), axis=1).astype(jnp.int32)
+
+    rows = max(tile_entries() // (4 * k), 64)
+    if n <= rows:
+        return tile(X)
+    tiles = jnp.pad(X, ((0, -n % rows), (0, 0))).reshape(-1, rows, X.shape[1])
+    return lax.map(tile, tiles).reshape(-1)[:n]
+
+
+def spread_out(
+    points: Points, size: int, count: ArrayLike, key: PRNGKeyArray, *, farthest: bool = False
+) -> tuple[Float[Array, "size d"], Bool[Array, " size"], Float[Array, ""]]:
+    """Up to `count` seeds from a sample of the points, and the distance within which they cover it.
+
+    Each is drawn in proportion to its weight times its squared distance from those before
+    (k-means++), or is the `farthest` from them.
+    """
+    w, X = thin(max(_SEED_ROWS_A_CENTRE * size, _LEAST_SEED_ROWS), points.w, points.X)
+    columns = X.T
+
+    def add(gap: Array, slot: Array) -> tuple[Array, tuple[Array, Array]]:
+        # The first of several exponential clocks to ring wins in proportion to its rate.
+        rate = w / -jnp.log(uniform(jax.random.fold_in(key, slot), w.shape, w))
+        row = jnp.argmax(jnp.where(slot == 0, rate, gap if farthest else gap * rate))
+        used = (slot < count) & (gap[row] > 0)
+        squared = jnp.sum((columns - X[row][:, None]) ** 2, axis=0)
+        return jnp.where(used, jnp.minimum(gap, squared), gap), (row, used)
+
+    start = jnp.where(w > 0, jnp.inf, jnp.zeros_like(w))
+    gap, (rows, used) = lax.scan(add, start, jnp.arange(size, dtype=jnp.int32))
+    return X[rows], used, jnp.sqrt(jnp.max(gap))
+
+
+class Problem(eqx.Module):
+    points: Points
+    tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
+
+
+class State(driver.State):
+    centers: Float[Array, "k d"]
+    used: Bool[Array, " k"]
+    inertia: Float[Array, ""]
+
+
+def _lloyd_step(problem: Problem, state: State, capacity: int) -> State:
+    X, w, centers = problem.points.X, problem.points.w, state.centers
+    label = nearest(X, centers, state.used)
+    # Averaging offsets, not rows, keeps the digits of data that lie far from 0.
+    offset = X - centers[label]
+    mass = jax.ops.segment_sum(w, label, len(centers))
+    pull = jax.ops.segment_sum(w[:, None] * offset, label, len(centers))
+    centers = centers + safe_divide(pull, mass[:, None])
+    cost = w * jnp.sum(offset * offset, axis=1)
+    inertia = jnp.sum(cost)
+
+    # An empty cluster restarts at the worst-served row of one of the costliest clusters.
+    empty = state.used & (mass == 0)
+    worst = jax.ops.segment_max(cost, label, len(centers))
+    index = jnp.arange(len(X), dtype=jnp.int32)
+    row = jax.ops.segment_max(jnp.where(cost == worst[label], index, 0), label, len(centers))
+    donor = jnp.argsort(-worst)[jnp.maximum(jnp.cumsum(empty) - 1, 0)]
+    reseeded = empty & (worst[donor] > 0)
+    centers = jnp.where(reseeded[:, None], X[row[donor]], centers)
+
+    n_iter = state.info.n_iter + 1
+    gain = jnp.where(n_iter == 1, inertia > 0, safe_divide(state.inertia - inertia, state.inertia))
+    # Rows too close for the precision can empty a cluster again and again, with nothing gained.
+    gain = jnp.where(jnp.any(reseeded) & (gain > 0), 1, gain)
+    info = FitInfo.after_step(n_iter, gain, problem.tol, problem.max_iter)
+    return State(info, state.size, centers, state.used, inertia)
+
+
+@eqx.filter_jit
+def seeds(points: Points, size: int, count: ArrayLike, key: PRNGKeyArray) -> tuple[Array, Array]:
+    """The k-means++ seeds, and which slots hold one."""
+    return spread_out(points, size, count, key)[:2]
+
+
+@jax.jit
+def _start(centers: Array, used: Array) -> State:
+    zero = jnp.zeros((), centers.dtype)
+    return State(FitInfo.of(Status.RUNNING, 0, zero), jnp.int32(0), centers, used, zero)
+
+
+def lloyd(
+    points: Points, centers: Array, used: Array, tol: float, max_iter: int
+) -> tuple[Float[Array, "k d"], FitInfo]:
+    """Improve the centres until a step cuts the inertia by a share of at most `tol`."""
+    problem = Problem(points, jnp.asarray(tol, centers.dtype), driver.step_limit(max_iter))
+    state = driver.run(_lloyd_step, problem, _start(centers, used))
+    return state.centers, state.info
+
+
+def kmeans(
+    points: Points,
+    size: int,
+    key: PRNGKeyArray,
+    *,
+    count: ArrayLike | None = None,
+    tol: float = 1e-3,
+    max_iter: int = 100,
+) -> tuple[Float[Array, "size d"], Bool[Array, " size"], FitInfo]:
+    """Cluster `sampling.distinct(X, w)`: the centres, which slots hold one, and the status.
+
+    Fewer than `size` are used if `count`, which may be traced, or the number of points is less.
+    """
+    centers, used = seeds(points, size, size if count is None else count, key)
+    centers, info = lloyd(points, centers, used, tol, max_iter)
+    return centers, used, info

@@ -1,0 +1,82 @@
+"""Choosing rows so that their order, their copies and rows of weight 0 make no difference.
+
+Random numbers are drawn in float32 at every precision, so a key means the same in both.
+"""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxreg.core.tracing import first_indices
+
+
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...], like: Array) -> Array:
+    """Numbers in (0, 1), in the dtype of `like`."""
+    return jax.random.uniform(key, shape, jnp.float32, minval=1e-12).astype(like.dtype)
+
+
+@jax.jit
+def without_absent(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[Array, "n *d"]:
+    """`X` with a real row in place of each row of weight 0, which might hold anything."""
+    present = (w > 0).reshape(-1, *[1] * (X.ndim - 1))
+    return jnp.where(present, X, lax.stop_gradient(X[jnp.argmax(w > 0)])[None])
+
+
+@jax.jit
+def group_rows(
+    X: Float[Array, "n d"], w: Float[Array, " n"]
+) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
+    """An order of the rows that follows from their values, and each one's group of equal rows.
+
+    Groups count up from 0 along the order. Rows of weight 0 come last, in group n.
+    """
+    n, d = X.shape
+    X = lax.stop_gradient(X)
+    low = jnp.min(jnp.where((w > 0)[:, None], X, jnp.inf), axis=0)
+    # Sines of whole numbers have no rational relation, so rows on a grid do not tie.
+    direction = jnp.sin(jnp.arange(1, d + 1, dtype=X.dtype))
+    position = jnp.where(w > 0, jnp.sum((X - low[None]) * direction[None], axis=1), jnp.inf)
+    order = lax.sort((position, jnp.arange(n, dtype=jnp.int32)), num_keys=1)[1]
+    rows = X[order]
+    new = jnp.pad(jnp.any(rows[1:] != rows[:-1], axis=1), (1, 0))
+    return order, jnp.where(w[order] > 0, jnp.cumsum(new, dtype=jnp.int32), n)
+
+
+class Points(eqx.Module):
+    """The `count` distinct rows with their total weights, then padding of weight 0."""
+
+    X: Float[Array, "n d"]
+    w: Float[Array, " n"]
+    count: Int[Array, ""]
+
+
+@jax.jit
+def distinct(X: Float[Array, "n d"], w: Float[Array, " n"]) -> Points:
+    """Merge equal rows. The result carries no derivative."""
+    X, w = lax.stop_gradient((X, w))
+    order, group = group_rows(X, w)
+    total = jnp.zeros_like(w).at[group].add(w[order], mode="drop")
+    row = jnp.full_like(order, order[0]).at[group].set(order, mode="drop")
+    return Points(X[row], total, jnp.sum(total > 0, dtype=jnp.int32))
+
+
+def thin(most: int, w: Float[Array, " n"], *arrays: Array) -> tuple[Array, ...]:
+    """The weights and arrays at no more than `most` evenly spaced rows of positive weight."""
+    if len(w) <= most:
+        return w, *arrays
+    count, slot = jnp.sum(w > 0, dtype=jnp.int32), jnp.arange(most, dtype=jnp.int32)
+    stride = jnp.maximum(count / most, 1).astype(jnp.float32)
+    rows = first_indices(w > 0, len(w))[jnp.minimum((slot * stride).astype(jnp.int32), count - 1)]
+    return jnp.where(slot < count, w[rows], 0), *(array[rows] for array in arrays)
+
+
+@eqx.filter_jit
+def draw(
+    points: Points, size: int, key: PRNGKeyArray
+) -> tuple[Float[Array, "size d"], Bool[Array, " size"]]:
+    """Distinct rows, drawn in proportion to their weights, and which of the draws are real."""
+    gumbel = -jnp.log(-jnp.log(uniform(key, points.w.shape, points.w)))
+    rows = lax.top_k((jnp.log(points.w) + gumbel).astype(jnp.float32), size)[1]
+    return points.X[rows], points.w[rows] > 0
