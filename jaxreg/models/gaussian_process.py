@@ -1,0 +1,167 @@
+"""Exact Gaussian process regression."""
+
+from numbers import Integral
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxreg.core import checks, memory
+from jaxreg.core.base import Model
+from jaxreg.core.checks import Data
+from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper, option, tolerance
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import matmul, safe_divide, safe_sqrt, weighted_mean
+from jaxreg.kernels import Kernel
+from jaxreg.models.posterior import GaussianPredictions, centre, in_batches
+from jaxreg.models.predictors import KernelExpansion, kernel_or_default
+from jaxreg.solvers import evidence_tuning, gaussian_process
+
+
+class GaussianProcessFit(KernelExpansion, GaussianPredictions):
+    """The posterior process. `kernel` and `noise` are the tuned ones, if the model tunes them.
+
+    `factor` is the lower Cholesky factor of √W K √W + diag(noise + jitter), for the training rows
+    `centers` and their `weights`.
+    """
+
+    noise: Float[Array, "*n"]
+    jitter: Float[Array, ""]
+    log_evidence: Float[Array, ""]
+    factor: Float[Array, "n n"]
+    weights: Float[Array, " n"]
+    targets: Float[Array, " n"]
+
+    outputs = ("coef", "intercept", "log_evidence")
+
+    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, " m"]:
+        """The standard deviation of a new observation, or of f alone.
+
+        If each training row has its own noise, a new observation is given their mean.
+        """
+        return self._on_rows(GaussianProcessFit._std, X, bool(include_noise))
+
+    def predict_cov(self, X: Any, include_noise: bool = True) -> Float[Array, "m m"]:
+        """The covariance of new observations at the rows of `X`, or of f alone."""
+        return self._on_rows(GaussianProcessFit._cov, self._few_rows(X), bool(include_noise))
+
+    def sample(
+        self, X: Any, key: PRNGKeyArray, n_samples: int = 1, include_noise: bool = False
+    ) -> Float[Array, "n_samples m"]:
+        """Joint draws of f, or of new observations, at the rows of `X`."""
+        if not (isinstance(n_samples, Integral) and n_samples >= 1):
+            raise ValueError(f"n_samples must be an integer of at least 1; got {n_samples!r}.")
+        if not isinstance(key, jax.Array | np.ndarray):
+            raise ValueError(f"key must be a JAX random key, such as jax.random.key(0); got {key}.")
+        arguments = key, int(n_samples), bool(include_noise)
+        return self._on_rows(GaussianProcessFit._sample, self._few_rows(X), *arguments)
+
+    def leave_one_out(self, include_noise: bool = True) -> tuple[Array, Array]:
+        """The mean and standard deviation at each training row, given only the other rows.
+
+        The row goes with all its weight. The kernel, the noise and the intercept are held.
+        """
+        mean, std = self._on_rows(GaussianProcessFit._left_out, self.centers, bool(include_noise))
+        return mean, std
+
+    def _few_rows(self, X: Any) -> Array:
+        X = checks.as_rows(X, self.n_features)
+        entries = 4 * len(X) * (len(X) + len(self.centers))
+        work = f"The covariance of {len(X):,} rows"
+        memory.require(entries * X.dtype.itemsize, work, "Use predict_std, or fewer rows.")
+        return X
+
+    @property
+    def _new_noise(self) -> Array:
+        return weighted_mean(self.noise, self.weights) if self.noise.ndim else self.noise
+
+    def _variance(self, X: Array) -> Array:
+        data = self.kernel, self.centers, self.weights, self.noise + self.jitter, self.factor
+        variance = in_batches(lambda X: gaussian_process.variance(*data, X), X, len(self.centers))
+        return variance + 0 * self.intercept  # NaN after a failed fit, like the mean
+
+    def _std(self, X: Array, include_noise: bool) -> Array:
+        return safe_sqrt(self._variance(X) + include_noise * self._new_noise)
+
+    def _cov(self, X: Array, include_noise: bool) -> Array:
+        cross = self.kernel.tile(X, self.centers) * safe_sqrt(self.weights)[None]
+        V = solve_triangular(self.factor, cross.T, lower=True).T
+        C = self.kernel.tile(X, X) - matmul(V, V.T)
+        diagonal = self._variance(X) + include_noise * self._new_noise
+        return jnp.where(jnp.eye(len(X), dtype=bool), diagonal[:, None], (C + C.T) / 2)
+
+    def _sample(self, X: Array, key: PRNGKeyArray, count: int, include_noise: bool) -> Array:
+        root = gaussian_process.symmetric_root(self._cov(X, include_noise))
+        draws = jax.random.normal(key, (count, len(X)), X.dtype)
+        return self._predict(X)[None] + matmul(draws, root)
+
+    def _left_out(self, X: Array, include_noise: bool) -> Array:
+        w = self.weights
+        pivot = 1 / jnp.sum(gaussian_process.inverse_factor(self.factor) ** 2, axis=0)
+        mean = jnp.where(w > 0, self.targets - safe_divide(self.coef * pivot, w), self._predict(X))
+        # Leaving a row out cannot lower its variance, and that bound is free of cancellation.
+        variance = jnp.maximum(safe_divide(pivot - self.noise - self.jitter, w), self._variance(X))
+        return jnp.stack([mean, safe_sqrt(variance + include_noise * self.noise)])
+
+
+class GaussianProcess(Model[GaussianProcessFit]):
+    """y = f(x) + e, where f has the covariance `kernel` and e the variance `noise`.
+
+    `noise` is one number, or one for each row. The prior mean is 0, or with `fit_intercept` the mean
+    of y. It takes n³ time and n² memory. The default kernel is an RBF scaled to the data.
+
+    With `optimize`, L-BFGS maximises the evidence over the noise, the kernel's hyperparameters and
+    its variance. It runs from the `n_starts` likeliest of ten starts, until no slope of the log
+    evidence of a row exceeds `tol`. `per_feature` gives each feature a lengthscale of its own.
+    """
+
+    kernel: Kernel | None = None
+    noise: Hyper = hyper(NON_NEGATIVE, 0.1, vector=True)
+    fit_intercept: bool = flag(False)
+    optimize: bool = flag(False)
+    per_feature: bool = flag(False)
+    n_starts: int = option(1, choices=tuple(range(1, evidence_tuning.N_STARTS + 1)), least=1)
+    tol: float | None = tolerance()
+    max_iter: int = option(500, least=1)
+
+    def _fit(self, data: Data, key: PRNGKeyArray) -> GaussianProcessFit:
+        n, dtype = len(data.X), data.X.dtype
+        if self.noise.shape not in ((), (n,)):
+            raise ValueError(
+                f"GaussianProcess: noise must be one number, or one for each of the {n} rows; "
+                f"got {self.noise.size}."
+            )
+        if self.per_feature and not self.optimize:
+            raise ValueError("GaussianProcess: per_feature needs optimize=True.")
+        memory.require(
+            (8 if self.optimize else 3) * n * n * dtype.itemsize,
+            f"GaussianProcess on {n:,} rows",
+            "Use RVR, which also gives a standard deviation, or fewer rows.",
+        )
+        kernel, noise, search = kernel_or_default(self.kernel, data.X, data.w), self.noise, None
+        level, y = centre(data.y, data.w, self.fit_intercept)
+        if self.optimize:
+            tol = (1e-3 if dtype == np.float32 else 1e-5) if self.tol is None else self.tol
+            kernel, noise, search = evidence_tuning.tune(
+                *(kernel, noise, data.X, y, data.w),
+                each_feature=self.per_feature,
+                n_starts=self.n_starts,
+                tol=jnp.asarray(np.asarray(tol, dtype)),
+                max_iter=self.max_iter,
+            )
+        L, coef, evidence, jitter, info = gaussian_process.solve(kernel, data.X, y, data.w, noise)
+        info = info if search is None else _combine(search, info)
+        return GaussianProcessFit(
+            kernel, data.X, coef, level, noise, jitter, evidence, L, data.w, data.y, info=info
+        )
+
+
+@eqx.filter_jit
+def _combine(search: FitInfo, solve: FitInfo) -> FitInfo:
+    """The search's record, with the graver status. A search fails if no start can be factored."""
+    search = search.mark(Status.NOT_POSITIVE_DEFINITE, search.failed)
+    return FitInfo(jnp.maximum(search.status, solve.status), search.n_iter, search.optimality)

@@ -1,0 +1,50 @@
+"""What the fits with a Gaussian predictive distribution share."""
+
+import abc
+from collections.abc import Callable
+from numbers import Real
+from statistics import NormalDist
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxreg.core.base import Fitted
+from jaxreg.core.linalg import weighted_mean
+from jaxreg.core.memory import tile_entries
+
+
+class GaussianPredictions(Fitted):
+    """A fit whose predictions are normal. A subclass supplies `predict_std`."""
+
+    @abc.abstractmethod
+    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, " m"]: ...
+
+    def predict_interval(
+        self, X: Any, coverage: float = 0.9, **options: Any
+    ) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
+        """The lower and upper ends of central intervals. `options` go to `predict_std`."""
+        if not (isinstance(coverage, Real) and 0 < coverage < 1):
+            raise ValueError(f"coverage must be above 0 and below 1, such as 0.9; got {coverage}.")
+        reach = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * self.predict_std(X, **options)
+        mean = self.predict(X)
+        return mean - reach, mean + reach
+
+
+def in_batches(work: Callable[[Array], Array], X: Array, width: int) -> Float[Array, " m"]:
+    """`work(X)`, one number a row, in batches small enough for `width` temporaries a row."""
+    count = -(-len(X) // max(tile_entries() // width, 512))
+    if count <= 1:
+        return work(X)
+    size = -(-len(X) // count)
+    batches = jnp.pad(X, ((0, count * size - len(X)), (0, 0)), "edge").reshape(count, size, -1)
+    return lax.map(work, batches).reshape(-1)[: len(X)]
+
+
+@eqx.filter_jit
+def centre(values: Array, w: Array, wanted: bool) -> tuple[Array, Array]:
+    """The weighted mean if it is `wanted`, or else 0, and the values less that."""
+    mean = weighted_mean(values, w) if wanted else jnp.zeros_like(values[0])
+    return mean, values - mean[None]

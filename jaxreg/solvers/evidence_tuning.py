@@ -1,0 +1,144 @@
+"""A Gaussian process's kernel and noise, chosen by their evidence."""
+
+import itertools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
+
+from jaxreg.core.hyper import hyperparameters, replace
+from jaxreg.core.info import FitInfo
+from jaxreg.core.linalg import cholesky, eps_of, weighted_mean, weighted_variance
+from jaxreg.core.tracing import select
+from jaxreg.kernels import Kernel, Periodic, Scaled
+from jaxreg.kernels.distance import per_feature
+from jaxreg.solvers import gaussian_process, lbfgs
+from jaxreg.solvers.driver import step_limit
+
+_WIDTHS = (1.0, 0.3, 0.1, 0.02)
+_NOISE_SHARES = (0.3, 0.01)
+N_STARTS = 2 + len(_WIDTHS) * len(_NOISE_SHARES)
+_REACH = 16.0
+"""How far a log hyperparameter may move from its start before it is held back."""
+
+
+class _Inputs(eqx.Module):
+    kernel: Scaled
+    noise: Float[Array, "*n"]
+    X: Float[Array, "n d"]
+    y: Float[Array, " n"]
+    w: Float[Array, " n"]
+
+
+def _lengthscales(kernel: Kernel) -> dict[str, Array]:
+    """The lengthscales that are in the units of X, by dotted name."""
+    found = {}
+    for name, (value, _) in hyperparameters(kernel).items():
+        *path, last = name.split(".")
+        owner = kernel
+        for part in path:
+            owner = getattr(owner, part)
+        if last == "lengthscale" and not isinstance(owner, Periodic):
+            found[name] = value
+    return found
+
+
+def _free(kernel: Kernel, noise: Array) -> tuple[Array, Any]:
+    """The hyperparameters as one unconstrained vector, which ends with the log noise."""
+    values = [domain.unconstrain(value) for value, domain in hyperparameters(kernel).values()]
+    return ravel_pytree([*values, jnp.log(noise)])
+
+
+def _prior_variance(kernel: Kernel, p: _Inputs) -> Array:
+    variance = weighted_mean(kernel.diag(p.X), p.w)
+    return jnp.where(variance > 0, variance, 1)
+
+
+def _settings(x: Array, p: _Inputs) -> tuple[Kernel, Array]:
+    """The inverse of `_free`. A value on the edge of its domain, such as coef0 = 0, stays there."""
+    given, unravel = _free(p.kernel, jnp.ones((), x.dtype))
+    *values, log_noise = unravel(jnp.where(jnp.isfinite(given), x, given))
+    named = zip(hyperparameters(p.kernel).items(), values, strict=True)
+    kernel = replace(p.kernel, {name: domain.constrain(v) for (name, (_, domain)), v in named})
+    if p.noise.ndim:
+        return kernel, p.noise
+    # Below this floor, noise-free data would drive the matrix singular.
+    return kernel, jnp.exp(log_noise) + max(1e-8, 200 * eps_of(x)) * _prior_variance(kernel, p)
+
+
+def _loss(x: Array, inputs: tuple[_Inputs, Array]) -> tuple[Array, Array]:
+    """Minus the log evidence of a row, and its rounding error."""
+    p, start = inputs
+    kernel, noise = _settings(x, p)
+    A = gaussian_process.system(kernel, p.X, p.w, noise)
+    L = cholesky(lax.stop_gradient(A))
+    loss = -gaussian_process.condition(A, L, p.y, p.w, noise)[2] / jnp.sum(p.w)
+    sensitivity = jnp.sqrt(jnp.sum((jnp.diagonal(A) / jnp.diagonal(L) ** 2) ** 2)) / jnp.sum(p.w)
+    # A constant target would send the variances to 0 for ever.
+    wall = jnp.sum(jnp.maximum(jnp.abs(x - start) - _REACH, 0) ** 2)
+    return loss + wall, 4 * eps_of(x) * (jnp.abs(loss) + 1 + sensitivity)
+
+
+@eqx.filter_jit
+def _starts(
+    kernel: Kernel, noise: Array, X: Array, y: Array, w: Array, each_feature: bool, count: int
+) -> tuple[_Inputs, list[Array]]:
+    """The problem, and the `count` likeliest of the given values and of some from the data."""
+    if each_feature:
+        wide = {name: per_feature(v, X, name) for name, v in _lengthscales(kernel).items()}
+        kernel = replace(kernel, wide)
+    kernel = kernel if isinstance(kernel, Scaled) else Scaled(kernel, jnp.ones((), X.dtype))
+    p = _Inputs(kernel, noise, X, y, w)
+    spread, power = weighted_variance(X, w), weighted_mean(y * y, w)
+    power = jnp.where(power > 0, power, 1)
+
+    def start(kernel: Scaled, share: Array | float) -> Array:
+        variance = kernel.variance * power / _prior_variance(kernel, p)
+        return _free(replace(kernel, {"variance": variance}), share * power)[0]
+
+    def from_data(width: Array, share: Array) -> Array:
+        lengths = {}
+        for name, value in _lengthscales(kernel).items():
+            total = spread * len(spread) if value.size > 1 else jnp.sum(spread)
+            lengths[name] = jnp.where(total > 0, width * jnp.sqrt(total), value)
+        return start(replace(kernel, lengths), share)
+
+    given = _free(kernel, jnp.maximum(jnp.mean(noise), 1e-6 * power))[0]
+    grid = jnp.array(list(itertools.product(_WIDTHS, _NOISE_SHARES)), X.dtype)
+    starts = jnp.concatenate([jnp.stack([given, start(kernel, 0.1)]), jax.vmap(from_data)(*grid.T)])
+    starts = jnp.where(jnp.isfinite(starts), starts, 0)
+    losses = lax.map(lambda x: _loss(x, (p, x))[0], starts)
+    return p, list(starts[jnp.argsort(losses)[:count]])
+
+
+@eqx.filter_jit
+def _best(p: _Inputs, ends: list[lbfgs.State]) -> tuple[Kernel, Array, FitInfo]:
+    best = ends[0]
+    for end in ends[1:]:
+        best = select(~end.info.failed & (end.value < best.value), end, best)
+    return *_settings(best.x, p), best.info
+
+
+def tune(
+    kernel: Kernel,
+    noise: Array,
+    X: Array,
+    y: Array,
+    w: Array,
+    *,
+    each_feature: bool,
+    n_starts: int,
+    tol: Array,
+    max_iter: int,
+) -> tuple[Kernel, Array, FitInfo]:
+    """The kernel, as a `Scaled` one, and the noise of greatest evidence. Not differentiable.
+
+    A noise for each row is taken as known.
+    """
+    p, starts = _starts(*gaussian_process.held((kernel, noise, X, y, w)), each_feature, n_starts)
+    limit = step_limit(max_iter)
+    return _best(p, [lbfgs.minimise(lbfgs.Problem(_loss, (p, x), tol, limit), x) for x in starts])

@@ -1,0 +1,230 @@
+"""The closed-form updates, on a pool: the active bases and the most promising candidates.
+
+A sweep scores every candidate in one pass, then takes many cheap steps on the pool's tableau.
+"""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import add_diagonal, cho_solve, cholesky, eps_of, matmul
+from jaxreg.core.tracing import select
+from jaxreg.solvers import driver
+from jaxreg.solvers.rvr import evidence
+from jaxreg.solvers.rvr.evidence import Factored, Posterior, Tableau
+from jaxreg.solvers.rvr.problem import Candidates, Problem, candidates
+
+POOL = 64
+_STEPS = 512
+_ADD = 0.5
+_DROP = 1e-3
+_PATIENCE = 20
+
+
+class Search(driver.State):
+    """What either solver has found: candidates, their ratios at unit length, and the objectives."""
+
+    index: Int[Array, " slots"]
+    ratio: Float[Array, " slots"]
+    trace: Float[Array, " steps"]
+
+    def traced(self, objective: Array) -> Array:
+        """The trace with one more step. Its unused end repeats the last value."""
+        position = jnp.minimum(self.info.n_iter, len(self.trace) - 1)
+        return jnp.where(jnp.arange(len(self.trace)) >= position, objective, self.trace)
+
+
+def empty_trace(p: Problem) -> Array:
+    return jnp.zeros(min(p.max_iter, 10_000), p.y.dtype)
+
+
+class _State(Search):
+    """The active bases come first, in the order of `upper`."""
+
+    upper: Float[Array, "slots slots"]
+    residual: Float[Array, " n"]
+    cache: Float[Array, "slots c"]
+    """The products of the first `cached` active bases with every candidate."""
+    cached: Int[Array, ""]
+    noise: Float[Array, ""]
+    steps: Int[Array, ""]
+    """The most updates between two factorisations, which falls if rounding spoils them."""
+    record: Float[Array, " 2"]
+    """The objective and the optimality at the last sweep that made clear progress."""
+    idle: Int[Array, ""]
+
+
+def slots(p: Problem) -> int:
+    return min(p.capacity + POOL, p.count)
+
+
+def _score(c: Candidates, s: _State, size: int) -> tuple[Array, Array]:
+    """The refreshed cache, and how promising each candidate is."""
+    p, index, active = c.problem, s.index[:size], jnp.isfinite(s.ratio[:size])
+    width = min(size, 15 if p.stored else 31)
+
+    def refresh(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first, cache, _ = carry
+        new = first + jnp.arange(width, dtype=jnp.int32)
+        rows = c.rows(index.at[new].get(mode="clip"))
+        found = c.products(jnp.concatenate([s.residual[None], rows]))
+        return first + width, cache.at[new].set(found[1:], mode="drop"), found[0]
+
+    # At least one pass, for q: from the cache it would lose too much to cancellation.
+    _, cache, q = lax.while_loop(
+        lambda carry: (carry[0] == s.cached) | (carry[0] < active.sum()),
+        refresh,
+        (s.cached, s.cache[:size], jnp.zeros_like(c.square)),
+    )
+    explained = lax.linalg.triangular_solve(
+        s.upper[:size, :size], (cache * active[:, None]).T, left_side=False, lower=False
+    )
+    A = jnp.maximum(1 - jnp.sum(explained * explained, axis=1), 4 * eps_of(q))
+    _, gain = evidence.update(p, A, q, jnp.full_like(A, jnp.inf), c.square, s.noise)
+    promise = jnp.where(gain > 0, gain, jnp.minimum(q * q / (A * s.noise), 1) - 1)
+    free = c.allowed.at[jnp.where(active, index, p.count)].set(False, mode="drop")
+    return cache, jnp.where(free, promise, -jnp.inf)
+
+
+def _ascend(
+    p: Problem, start: Tableau, square: Array, held: Array, steps: Array
+) -> tuple[Tableau, Array, Array, Array]:
+    """Greedy updates: the result, their gain, and the best first gain with and without capacity."""
+    # An entry that has shrunk this much since the factorisation holds mostly rounding error.
+    least = 1e3 * eps_of(square) * jnp.abs(jnp.diagonal(start.T))
+
+    def choose(tableau: Tableau) -> tuple[Array, ...]:
+        noise = evidence.best_noise(p, tableau.T[-1, -1], tableau.ratio, square)
+        A, q = evidence.left_out(tableau, least[:-1])
+        best, wanted = evidence.update(p, A, q, tableau.ratio, square, noise)
+        active = jnp.isfinite(tableau.ratio)
+        gain = jnp.where(held | (~active & (active.sum() >= p.capacity)), 0, wanted)
+        # Deletions come first. Additions count for less, so that no copy of an active basis enters.
+        merit = jnp.where(active, jnp.where(jnp.isinf(best) & ~held, jnp.inf, gain), _ADD * gain)
+        i = jnp.argmax(merit)
+        return i, best[i], gain[i], merit[i], jnp.max(gain), jnp.max(wanted)
+
+    first = choose(start)
+    enough = _ADD * jnp.maximum(p.tol, _DROP * jnp.minimum(first[4], 1))
+
+    def going(carry: tuple[Array, Tableau, Array, tuple[Array, ...]]) -> Array:
+        left, tableau, _, (_, _, _, merit) = carry
+        return (left > 0) & (merit > enough) & (tableau.T[-1, -1] >= least[-1])
+
+    def step(carry: tuple[Array, Tableau, Array, tuple[Array, ...]]) -> tuple[Array, ...]:
+        left, tableau, total, (i, new, gain, _) = carry
+        tableau = evidence.change(tableau, i, new)
+        return left - 1, tableau, total + gain, choose(tableau)[:4]  # type: ignore[return-value]
+
+    _, end, total, _ = lax.while_loop(going, step, (steps, start, jnp.zeros_like(p.tol), first[:4]))
+    return end, total, first[4], first[5]
+
+
+def _newton(p: Problem, at: Posterior, held: Array) -> tuple[Array, Array]:
+    """The ratios after a damped Newton step, and the size of the slope before it.
+
+    Single updates crawl where similar bases trade variance, and this moves them together.
+    """
+    g = jnp.where(held, 0, evidence.slope(p, at))
+    steepest = jnp.max(jnp.abs(g))
+    J = add_diagonal(evidence.curvature(p, at), steepest + held)
+    move = -cho_solve(cholesky(J), g)
+    move = jnp.where(jnp.isfinite(move) & ~held, move / jnp.maximum(jnp.max(jnp.abs(move)), 1), 0)
+    return at.ratio * jnp.exp(move), steepest
+
+
+def _sweep(c: Candidates, s: _State, size: int) -> _State:
+    p = c.problem
+    cache, promise = _score(c, s, size)
+    top, chosen = lax.top_k(promise.astype(jnp.float32), min(POOL, p.count))
+    ratio, slot = s.ratio[:size], jnp.arange(size, dtype=jnp.int32)
+    count = jnp.isfinite(ratio).sum(dtype=jnp.int32)
+    pick = jnp.clip(slot - count, 0, len(top) - 1)
+    index = jnp.where(slot < count, s.index[:size], chosen[pick])
+    used = (slot < count) | ((slot < count + len(top)) & (top[pick] > -jnp.inf))
+    rows, square = jnp.where(used[:, None], c.rows(index), 0), jnp.where(used, c.square[index], 1)
+    data = evidence.compress(rows, c.target)
+
+    # Without the constant, a wide kernel's columns look useless one at a time, so it starts held.
+    held = (index == 0) & (slot < count) & (s.info.n_iter == 0)
+    before = evidence.factor(p, data, ratio, square)
+    ascended, gained, optimality, wanted = _ascend(p, before.tableau, square, held, s.steps)
+    polished, steepest = _newton(p, Posterior.of(p, ascended, square), held)
+
+    total = jnp.sum(p.w)
+    rounding = (
+        8 * eps_of(ratio) * (jnp.abs(before.objective) + jnp.sqrt(total / before.noise) + total)
+    )
+
+    def attempt(carry: tuple[Array, Factored, Array]) -> tuple[Array, Factored, Array]:
+        bold = carry[0] == 0
+        after = evidence.factor(p, data, jnp.where(bold, polished, ascended.ratio), square)
+        rise = after.objective - before.objective - jnp.where(bold, gained, 0)
+        flatter = (
+            jnp.abs(evidence.slope(p, Posterior.of(p, after.tableau, square))).max() <= steepest
+        )
+        return carry[0] + 1, after, (rise > rounding) | ((rise >= -rounding) & (flatter | ~bold))
+
+    _, after, sound = lax.while_loop(
+        lambda carry: (carry[0] < 2) & ~carry[2], attempt, (jnp.int32(0), before, jnp.bool_(False))
+    )
+    (T, ratio), order, upper, objective, noise = select(sound, after, before)
+
+    active = jnp.isfinite(ratio)
+    optimality = jnp.where(held.any(), jnp.maximum(optimality, 2 * p.tol), optimality)
+    progress = (objective > s.record[0] + rounding) | (optimality < s.record[1] / 2)
+    idle = jnp.where(progress, 0, s.idle + 1)
+    finite = jnp.isfinite(objective + jnp.max(c.square))
+    info = FitInfo.after_step(
+        s.info.n_iter + 1,
+        jnp.where(finite, optimality, jnp.nan),
+        p.tol,
+        p.max_iter,
+        idle > _PATIENCE,
+    )
+    return _State(
+        info=info.mark(Status.CAPACITY, info.converged & (wanted > p.tol)),
+        size=active.sum(dtype=jnp.int32) + POOL,
+        index=s.index.at[:size].set(index[order]),
+        ratio=s.ratio.at[:size].set(ratio[order]),
+        trace=s.traced(objective),
+        upper=s.upper.at[:size, :size].set(upper),
+        residual=c.target - matmul(jnp.where(active, T[-1, :-1], 0), rows),
+        cache=s.cache.at[:size].set(cache[order]),
+        cached=jnp.sum(active & (slot < count), dtype=jnp.int32),
+        noise=noise,
+        steps=jnp.clip(jnp.where(sound, 2 * s.steps, s.steps // 8), 1, _STEPS),
+        record=jnp.where(progress, jnp.stack([objective, optimality]), s.record),
+        idle=idle,
+    )
+
+
+@eqx.filter_jit
+def _start(p: Problem) -> tuple[Candidates, _State]:
+    c, size, dtype = candidates(p), slots(p), p.y.dtype
+    ratio = jnp.full(size, jnp.inf, dtype)
+    ratio = ratio.at[0].set(eps_of(ratio) ** 2) if p.fit_intercept else ratio
+    return c, _State(
+        info=FitInfo.of(Status.RUNNING, 0, jnp.array(jnp.inf, dtype)),
+        size=jnp.int32(POOL + 1),
+        index=jnp.zeros(size, jnp.int32),
+        ratio=ratio,
+        trace=empty_trace(p),
+        upper=jnp.eye(size, dtype=dtype),
+        residual=c.target,
+        cache=jnp.zeros((size, p.count), dtype),
+        cached=jnp.int32(0),
+        noise=evidence.best_noise(p, jnp.sum(c.target**2), ratio, jnp.ones_like(ratio)),
+        steps=jnp.int32(_STEPS),
+        record=jnp.array([-jnp.inf, jnp.inf], dtype),
+        idle=jnp.int32(0),
+    )
+
+
+def search(p: Problem) -> tuple[Search, Float[Array, " c"]]:
+    """Sweep from the empty model. Also returns the candidates' squared lengths."""
+    c, start = _start(p)
+    end = driver.run(_sweep, c, start, driver.ladder(2 * POOL, slots(p)))
+    return Search(end.info, end.size, end.index, end.ratio, end.trace), c.square
