@@ -9,7 +9,7 @@ from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
 from jaxreg.models.glm import GLM, GLMFit
 
 FEATURES = 50
-FIT = GLM("poisson").fit
+FIT = GLM("poisson", tol=1e-4).fit  # the tolerance at which both peers stop by default
 
 
 def counts(rows: int) -> Data:
@@ -57,9 +57,10 @@ CASES = [
             sklearn("lbfgs", target=1),
             sklearn("newton-cholesky", target=1),
             Entrant("glum", glum_fit, requires="glum", target=2),
+            Entrant("jaxreg at its default tol", GLM("poisson").fit, uses_jax=True),
         ),
         smaller_rows=(50_000, 5000),
-        slack=1e-6,
+        slack=1e-8,
         **SCORE,
     ),
     Case(

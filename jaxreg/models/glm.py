@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxreg.core import checks, memory
 from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
-from jaxreg.core.errors import FitError, warn
+from jaxreg.core.errors import FitError, is_quiet, warn
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, cast, flag, hyper, option, tolerance
 from jaxreg.core.info import Status
 from jaxreg.core.linalg import matmul, safe_divide
@@ -76,8 +76,9 @@ class GLMFit(LinearFit):
     def predict(self, X: Any, offset: Any = None) -> Float[Array, " m"]:
         """The mean at each row. `offset` is added to the linear predictor, and is 0 by default."""
         mean = self._with_offset(_mean, X, offset)
-        if not is_traced(mean) and not self.info.failed:
-            outside = ~np.asarray(self.family.holds(np.asarray(mean)))
+        if not is_traced(mean):
+            values = np.asarray(mean)  # NaN if the fit failed
+            outside = ~np.asarray(self.family.holds(values)) & ~np.isnan(values)
             if outside.any():
                 warn(
                     f"The mean at row {outside.argmax()} is outside the range of the "
@@ -163,14 +164,14 @@ def _by_name(table: dict[str, Any], value: Any) -> Any:
 
 
 class GLM(Model[GLMFit]):
-    """Minimises Σ w deviance(y, mean) / (2 Σw) + alpha (l1_ratio |coef|₁ + (1 - l1_ratio) |coef|² / 2).
+    """Minimises Σ w deviance(y, mean) / (2 Σw) plus the penalty of `ElasticNet`.
 
     `family` and `link` are names or modules, and the link defaults to the family's own.
     `penalty_factor` multiplies alpha for each feature, and 0 leaves a feature unpenalised. With
     `positive`, no coefficient is negative.
 
     It stops when the next Newton step, `info.optimality`, is at most `tol` in units of the noise
-    of one row. By default that is 1e-9 in float64 and 1e-5 in float32.
+    of one row. By default that is 1e-7 in float64 and 1e-5 in float32.
     """
 
     family: Family = eqx.field(default="normal", converter=functools.partial(_by_name, FAMILIES))
@@ -250,7 +251,7 @@ def _pose(
     """The problem without X, which `jit` would copy; the targets in range; whether all is sound."""
     dtype = data.X.dtype
     alpha = alpha_by_feature(model.alpha, model.penalty_factor, data.X.shape[1])
-    default_tol = 1e-9 if dtype == np.float64 else 1e-5
+    default_tol = 1e-7 if dtype == np.float64 else 1e-5
     problem = glm.Problem(
         None,  # type: ignore[arg-type]
         data.y,
@@ -273,7 +274,7 @@ def _pose(
 
 def _diagnose(details: glm.Details) -> None:
     """Raise the errors that can say more than a status does."""
-    if is_traced(details.info.status):
+    if is_traced(details.info.status) or is_quiet():
         return
     if int(details.info.status) == Status.SEPARATION:
         columns = tuple(np.flatnonzero(np.asarray(details.separating)).tolist())

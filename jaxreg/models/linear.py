@@ -62,14 +62,14 @@ class LeastSquaresFit(LinearFit):
         """The standard error of a new target at each row, or without the noise, of its mean."""
         std = self._on_rows(_prediction_std, X, bool(include_noise))
         df = self.statistics.df_resid
-        if not is_traced(df) and df <= 0:
+        if not is_traced(df) and float(df) <= 0:
             warn("The fit has no residual degrees of freedom, so its uncertainty is infinite.")
         return _settle_std(std, df, self.info.failed)
 
     def predict_interval(
         self, X: Any, level: float = 0.95, include_noise: bool = True
     ) -> tuple[Float[Array, "m *targets"], Float[Array, "m *targets"]]:
-        """Bounds that hold a new target with probability `level`, or without the noise, its mean."""
+        """Bounds that hold a new target, or without the noise its mean, at confidence `level`."""
         check_level(level)
         mean, std = self.predict(X), self.predict_std(X, include_noise)
         alpha, df = (jnp.asarray(a, std.dtype) for a in (1 - level, self.statistics.df_resid))

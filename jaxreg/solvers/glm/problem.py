@@ -3,6 +3,8 @@
 The linear predictor is eta = X coef + intercept + offset.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -46,6 +48,11 @@ class Problem(eqx.Module):
     @property
     def canonical(self) -> bool:
         return type(self.link) is self.family.canonical_link
+
+    def rows(self, take: Callable[[Array], Array]) -> "Problem":
+        """The problem on the rows that `take` picks from each array."""
+        picked = {name: take(getattr(self, name)) for name in ("X", "y", "w", "offset")}
+        return dataclasses.replace(self, **picked)
 
     def penalty(self, coef: Array) -> Array:
         return jnp.sum(self.l1 * jnp.abs(coef) + self.l2 * coef**2 / 2)

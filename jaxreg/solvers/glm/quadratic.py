@@ -56,17 +56,35 @@ class Factor(eqx.Module):
         return solve_triangular(self.lower, jnp.diag(self.scale), lower=True).T
 
 
-def hessian(X: Array, curvature: Array, near: Array, fit_intercept: bool) -> Hessian:
-    """The Hessian for the given curvature of each row. `near` should be near its centre."""
+def hessian(
+    X: Array, curvature: Array, near: Array, fit_intercept: bool, signed: bool = False
+) -> Hessian:
+    """The Hessian for the given curvature of each row. `near` should be near its centre.
+
+    `signed` allows curvatures below 0.
+    """
 
     def moments(h: Array, X: Array) -> tuple[Array, Array]:
         X = X - near[None]
-        return matmul(h, X), matmul((X * h[:, None]).T, X)
+        # The barrier keeps the work on a row's weight from being repeated for each of its entries.
+        weight = lax.optimization_barrier(h if signed else jnp.sqrt(h))
+        A = X * weight[:, None]
+        other = X if signed else A  # one temporary is faster than two
+        return matmul(weight, other), matmul(A.T, other)
 
     first, second = sum_over_tiles(moments, curvature, X, width=X.shape[1])
     total = jnp.sum(curvature)
     move = safe_divide(first, total) if fit_intercept else jnp.zeros_like(first)
     return Hessian(near + move, total, second - move[:, None] * first[None])
+
+
+def corrected(H: Hessian, move: Array, turn: Array) -> Hessian:
+    """The BFGS update, given that `move` changed the gradient by `turn`."""
+    predicted = matmul(H.gram, move)
+    seen, expected = matmul(turn, move), matmul(predicted, move)
+    change = jnp.outer(turn, turn) / seen - jnp.outer(predicted, predicted) / expected
+    sound = (seen > 0.5 * expected) & (seen < 2 * expected)  # otherwise it is rounding
+    return Hessian(H.centre, H.total, H.gram + jnp.where(sound, change, 0))
 
 
 def _unit_diagonal(gram: Array, l2: Array) -> tuple[Array, Array]:

@@ -7,12 +7,15 @@ from jaxtyping import Array, Bool, Float
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import add_diagonal, matmul
+from jaxreg.core.tracing import select
 from jaxreg.solvers import driver
 from jaxreg.solvers.active_set import solve_active
 from jaxreg.solvers.glm import newton
 from jaxreg.solvers.glm.problem import Point, Problem, column_sums, linear_part, stand_in, terms_at
 from jaxreg.solvers.glm.quadratic import Hessian, NullSpace
 from jaxreg.solvers.implicit import Implicit
+
+_SHORT_STEP = 1e-4
 
 
 class Details(eqx.Module):
@@ -32,23 +35,24 @@ class Details(eqx.Module):
 
 def _solve(p: Problem) -> tuple[Point, Details]:
     context, state = newton.start(p)
-    return _finish(context, driver.run(newton.step, context, state))
+    return _finish(p, context, driver.run(newton.step, (p, context), state))
 
 
 @eqx.filter_jit
-def _finish(c: newton.Context, s: newton.State) -> tuple[Point, Details]:
-    p = c.problem
+def _finish(p: Problem, c: newton.Context, s: newton.State) -> tuple[Point, Details]:
     at_edge = s.cramped & ~s.info.converged & ~s.info.failed
     blocked = at_edge & (s.lag > 0)
     # The first pass of the loop only plans a step.
     info = FitInfo.of(s.info.status, jnp.maximum(s.info.n_iter - 1, 0), s.info.optimality)
     info = info.mark(Status.BOUNDARY, at_edge).mark(Status.NOT_FINITE, blocked)
-    active = (s.point.coef != 0) | ((p.l1 == 0) & (c.norm > 0) & (not p.positive))
-    deviance = jnp.sum(p.w * terms_at(p, s.eta).deviance)
+    # The step that proved convergence costs nothing to take, and is too short to leave the range.
+    point = select(info.converged & (info.optimality < _SHORT_STEP), s.goal, s.point)
+    active = (point.coef != 0) | ((p.l1 == 0) & (c.norm > 0) & (not p.positive))
+    deviance = jnp.maximum(jnp.sum(p.w) * s.sums.deviance, 0)
     details = Details(
         info, s.centre, s.eta, deviance, active, s.hessian, c.null, s.separating, blocked
     )
-    return s.point, details
+    return point, details
 
 
 def _residual(point: Point, details: Details, p: Problem) -> Point:
