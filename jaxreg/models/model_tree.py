@@ -58,9 +58,9 @@ class ModelTree(Model[ModelTreeFit]):
     """
 
     max_depth: int = option(24, least=0)
-    min_samples_leaf: int = option(10, least=1)
-    alpha: Hyper = hyper(NON_NEGATIVE, 3.0)
-    pruning: Hyper = hyper(NON_NEGATIVE, 2.0)
+    min_samples_leaf: int = option(8, least=1)
+    alpha: Hyper = hyper(NON_NEGATIVE, 5.0)
+    pruning: Hyper = hyper(NON_NEGATIVE, 1.0)
     smoothing: Hyper = hyper(NON_NEGATIVE, 15.0)
     extrapolation: Hyper = hyper(NON_NEGATIVE, 0.1)
     max_leaves: int = option(2048, least=1)
@@ -72,13 +72,21 @@ class ModelTree(Model[ModelTreeFit]):
     def _fit(self, data: Data, key: PRNGKeyArray) -> ModelTreeFit:
         (n, d), name = data.X.shape, type(self).__name__
         nodes = growth.most_nodes(min(n, int(self.max_leaves)), int(self.max_depth))
-        tree_base.check_settings(name, data, self.nominal, self.max_bins, 6 * nodes * (d + 2) ** 2)
+        tree_base.check_settings(name, d, self.nominal, self.max_bins)
+
+        def check_memory(nodes: int) -> None:
+            entries = 6 * nodes * (d + 2) ** 2
+            tree_base.check_memory(name, data.X, self.max_bins, entries, "max_leaves")
+
+        # Weights can make more nodes than this, so the grown tree is checked too.
+        check_memory(min(nodes, 2 * n // self.min_samples_leaf))
         limits = map(step_limit, (self.max_depth, self.min_samples_leaf, self.max_leaves))
         problem, tree = linear_splits.prepare(
             data.X, data.y, data.w, self.nominal, int(self.max_bins), nodes, *limits
         )
         tree_base.check_levels(name, problem.table)
         tree = tree_base.trimmed(growth.grow(problem, tree))
+        check_memory(len(tree.left))
         depth = min(int(self.max_depth), len(tree.left) // 2)
         settings = self.alpha, self.pruning, self.smoothing, self.extrapolation
         return tree_base.compacted(_finish(problem.table, tree, data, depth, settings))

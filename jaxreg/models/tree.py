@@ -53,7 +53,8 @@ class RegressionTree(Model[RegressionTreeFit]):
         # Small tables share compiled code between depths.
         nodes = growth.most_nodes(n, self.max_depth if n > 1024 else None)
         level_sets = self.max_bins // 16 if self.nominal else 0
-        tree_base.check_settings(name, data, self.nominal, self.max_bins, nodes * (16 + level_sets))
+        tree_base.check_settings(name, data.X.shape[1], self.nominal, self.max_bins)
+        tree_base.check_memory(name, data.X, self.max_bins, nodes * (16 + level_sets), "max_depth")
         depth = n if self.max_depth is None else self.max_depth
         limits = step_limit(depth), step_limit(self.min_samples_leaf), self.min_gain
         problem, tree = constant.prepare(

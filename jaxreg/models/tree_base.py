@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxreg.core import memory
 from jaxreg.core.base import Fitted
-from jaxreg.core.checks import Data
 from jaxreg.core.info import Status
 from jaxreg.core.tracing import bucket, is_traced
 from jaxreg.models import tree_rules
@@ -29,6 +28,7 @@ class TreeFit(Fitted):
     Attributes:
         left, right: The node's children, or -1 in a leaf.
         feature, threshold: A row goes left if `x[feature] < threshold`.
+        margin: A few roundings. A value this little below the threshold counts as equal to it.
         left_levels: For a nominal feature, a bit for each of its `levels`, lowest bit first: set
             if that level goes left.
         missing_left: Whether NaN, or a level that training did not see, goes left.
@@ -42,6 +42,7 @@ class TreeFit(Fitted):
     right: Int[Array, " nodes"]
     feature: Int[Array, " nodes"]
     threshold: Float[Array, " nodes"]
+    margin: Float[Array, " nodes"]
     missing_left: Bool[Array, " nodes"]
     left_levels: UInt8[Array, "nodes bytes"]
     value: Float[Array, " nodes"]
@@ -53,7 +54,7 @@ class TreeFit(Fitted):
     outputs = ("value",)
     allow_missing = True
     _by_node: ClassVar[tuple[str, ...]] = (
-        *("left", "right", "feature", "threshold", "missing_left", "left_levels"),
+        *("left", "right", "feature", "threshold", "margin", "missing_left", "left_levels"),
         *("value", "weight"),
     )
     _by_feature: ClassVar[tuple[str, ...]] = ("had_missing",)
@@ -84,20 +85,20 @@ class TreeFit(Fitted):
             feature_names: A name for each column; by default x0, x1 and so on.
             levels: The names of each nominal column's codes 0, 1, 2 and so on: a sequence with an
                 entry for every column, or a mapping from a column's number or name.
-            digits: How many significant digits an equation keeps. Thresholds are never rounded.
+            digits: How many significant digits an equation keeps. With 17, nothing is rounded.
         """
         if any(map(is_traced, jax.tree.leaves(self))) or np.ndim(self.left) != 1:
             raise ValueError("rules() prints one fitted tree, outside jit, vmap and grad.")
         return tree_rules.write(jax.device_get(self), feature_names, levels, target_name, digits)
 
     def _leaves(self, X: Array) -> Int[Array, " m"]:
-        X, threshold, levels = lax.stop_gradient((X, self.threshold, self.levels))
+        X, levels, *cut = lax.stop_gradient((X, self.levels, self.threshold, self.margin))
         if self.nominal:
             columns = np.array(self.nominal)
             codes = jax.vmap(position_in)(levels, X[:, columns].T)
-            seen = jnp.take_along_axis(levels, codes, axis=1).T == X[:, columns]
+            seen = X[:, columns] == jnp.take_along_axis(levels, codes, axis=1).T
             X = X.at[:, columns].set(jnp.where(seen, codes.T.astype(X.dtype), jnp.nan))
-        splits = Splits(self.feature, threshold, self.missing_left, self.left_levels)
+        splits = Splits(self.feature, cut[0], cut[1], self.missing_left, self.left_levels)
 
         def descend(node: Array) -> Array:
             leftward = splits.send_left(node, X, jnp.arange(len(X)), self.nominal)
@@ -123,19 +124,21 @@ def _as_columns(value: Any) -> tuple[int, ...]:
     return tuple(sorted({int(j) for j in items}))
 
 
-def check_settings(
-    name: str, data: Data, nominal: tuple[int, ...], max_bins: int, node_entries: int
-) -> None:
-    """Refuse settings that do not suit the data. The nodes will take `node_entries` numbers."""
-    n, d = data.X.shape
+def check_settings(name: str, d: int, nominal: tuple[int, ...], max_bins: int) -> None:
+    """Refuse settings that do not suit data with d columns."""
     if nominal and nominal[-1] >= d:
         raise ValueError(f"{name}: nominal names column {nominal[-1]}, but X has {d} columns.")
     if max_bins > MOST_BINS:
         raise ValueError(f"{name}: max_bins must be at most {MOST_BINS}; got {max_bins}.")
+
+
+def check_memory(name: str, X: Array, max_bins: int, node_entries: int, limit: str) -> None:
+    """Refuse a fit whose nodes take too many numbers. `limit` is the setting that bounds them."""
+    n, d = X.shape
     memory.require(
-        (n * (4 * d + 16) + 24 * d * min(n, max_bins) + node_entries) * data.X.dtype.itemsize,
+        (n * (6 * d + 16) + 24 * d * min(n, max_bins) + node_entries) * X.dtype.itemsize,
         f"{name} on {n:,} rows of {d:,} features",
-        "Use fewer features or rows, or lower max_depth.",
+        f"Use fewer features or rows, or lower {limit}.",
     )
 
 

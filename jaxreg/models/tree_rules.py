@@ -21,7 +21,7 @@ class _Range:
     missing: bool = True
 
 
-def _paths(tree: Any) -> Iterator[tuple[int, dict[int, _Range]]]:
+def _paths(tree: Any, exact: bool) -> Iterator[tuple[int, dict[int, _Range]]]:
     """Each leaf, from left to right, with the merged tests that lead to it."""
     stack: list[tuple[int, dict[int, _Range]]] = [(0, {})]
     while stack:
@@ -29,7 +29,8 @@ def _paths(tree: Any) -> Iterator[tuple[int, dict[int, _Range]]]:
         if tree.left[node] < 0:
             yield node, ranges
             continue
-        j, threshold = int(tree.feature[node]), tree.threshold[node]
+        j = int(tree.feature[node])
+        threshold = _threshold(tree.threshold[node], tree.margin[node], exact)
         for child, is_left in ((tree.right[node], False), (tree.left[node], True)):
             old = ranges.get(j, _Range())
             low, high, codes = old.low, old.high, None
@@ -46,7 +47,7 @@ def _paths(tree: Any) -> Iterator[tuple[int, dict[int, _Range]]]:
             stack.append((int(child), ranges | {j: _Range(low, high, codes, missing)}))
 
 
-def _shortest(value: float, slack: float) -> str:
+def _shortest(value: float, slack: float = 0) -> str:
     """The decimal with the fewest digits that is within `slack` of `value`."""
     if abs(value) <= slack:
         return "0"
@@ -54,13 +55,13 @@ def _shortest(value: float, slack: float) -> str:
     return repr(next((r for r in rounded if abs(r - value) <= slack), value)).removesuffix(".0")
 
 
-def _threshold(value: Any) -> str:
-    """A stored threshold lies a few roundings below the midpoint that it stands for."""
-    slack = 4 * float(np.finfo(value.dtype).eps) * abs(float(value))
-    short = _shortest(float(value), slack)
-    # A threshold that keeps every digit may be a training value itself, and must not move.
-    few_digits = len(short.partition("e")[0].strip("-0.")) < np.finfo(value.dtype).precision
-    return short if few_digits and value.dtype.type(short) >= value else repr(float(value))
+def _threshold(value: Any, margin: Any, exact: bool) -> float:
+    """The short decimal that a threshold stands for, or else the exact point where rows part."""
+    if exact or not np.isfinite(value):
+        return float(value - margin)
+    short = _shortest(float(value), float(margin))
+    digits = short.partition("e")[0].replace(".", "").strip("-0")
+    return float(short if len(digits) <= np.finfo(value.dtype).precision - 1 else value - margin)
 
 
 class _Writer:
@@ -77,7 +78,7 @@ class _Writer:
         else:
             given = None if levels is None else levels[j]
         if given is None:
-            return [_shortest(value, 0) for value in values]
+            return [_shortest(value) for value in values]
         if unnamed := [v for v in values if v not in range(len(given))]:
             raise ValueError(
                 f"levels names {len(given)} levels of {self.names[j]}, which has the code "
@@ -95,11 +96,11 @@ class _Writer:
         elif low == -math.inf and high == math.inf:
             return f"{name} is not missing"
         elif low == -math.inf:
-            text = f"{name} < {_threshold(high)}"
+            text = f"{name} < {_shortest(high)}"
         elif high == math.inf:
-            text = f"{name} >= {_threshold(low)}"
+            text = f"{name} >= {_shortest(low)}"
         else:
-            text = f"{_threshold(low)} <= {name} < {_threshold(high)}"
+            text = f"{_shortest(low)} <= {name} < {_shortest(high)}"
         shown = allowed.missing and self.tree.had_missing[j]
         return f"({text} or {name} is missing)" if shown else text
 
@@ -109,15 +110,17 @@ class _Writer:
 
     def equation(self, leaf: int, spread: float) -> str:
         tree = self.tree
-        if not hasattr(tree, "coef") or not tree.coef[leaf].any():
+        if not hasattr(tree, "coef"):
             return self.number(tree.value[leaf], spread)
+        if not tree.coef[leaf].any():
+            return self.number(np.clip(tree.value[leaf], tree.low[leaf], tree.high[leaf]), spread)
         columns = np.flatnonzero(tree.coef[leaf])
         slopes = [float(f"{tree.coef[leaf, j]:.{self.digits}g}") for j in columns]
         # The intercept makes up for the rounding of the slopes, which an offset would magnify.
         shifts = [-b * float(tree.anchor[leaf, j]) for b, j in zip(slopes, columns, strict=True)]
         text = self.number(math.fsum([tree.value[leaf], *shifts]), spread)
         for b, j in zip(slopes, columns, strict=True):
-            text += f" {'-' if b < 0 else '+'} {_shortest(abs(b), 0)} * {self.names[j]}"
+            text += f" {'-' if b < 0 else '+'} {_shortest(abs(b))} * {self.names[j]}"
         low, high = (self.number(bound[leaf], spread) for bound in (tree.low, tree.high))
         return f"clip({text}, {low}, {high})"
 
@@ -149,7 +152,7 @@ def write(
     writer, leaves = _Writer(tree, names, levels, min(digits, 17)), tree.weight > 0
     low, high = (getattr(tree, bound, tree.value)[leaves] for bound in ("low", "high"))
     spread, rules = float(high.max()) - float(low.min()), []
-    for number, (leaf, ranges) in enumerate(_paths(tree), 1):
+    for number, (leaf, ranges) in enumerate(_paths(tree, digits >= 17), 1):
         tests = " and ".join(writer.condition(j, allowed) for j, allowed in ranges.items())
         rules.append(
             f"Rule {number} (n = {tree.weight[leaf]:.7g})\n"

@@ -82,9 +82,9 @@ class ModelTree(_Tree):
     """`jaxreg.ModelTree`, with `n_leaves_`."""
 
     max_depth: int = 24
-    min_samples_leaf: int = 10
-    alpha: float = 3.0
-    pruning: float = 2.0
+    min_samples_leaf: int = 8
+    alpha: float = 5.0
+    pruning: float = 1.0
     smoothing: float = 15.0
     extrapolation: float = 0.1
     max_leaves: int = 2048

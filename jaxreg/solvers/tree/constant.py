@@ -8,8 +8,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxreg.core.linalg import safe_divide, weighted_variance
 from jaxreg.solvers.tree import growth
+from jaxreg.solvers.tree.batch import Batch, Passes, Tile, slots_for
 from jaxreg.solvers.tree.bins import Table, resolution, tabulate
-from jaxreg.solvers.tree.growth import Batch, Growth, Problem, Search
+from jaxreg.solvers.tree.growth import Growth, Problem, Search
 from jaxreg.solvers.tree.splits import Histogram, Splits, best_splits, variance_gain
 
 _FEW_ROWS = 16
@@ -17,9 +18,9 @@ _WORTH_TWO_SEARCHES = 1024
 """Below this many leaves, a second search would take longer to compile than it could save."""
 
 
-def _channels(table: Table, rows: Array, origin: Array) -> Float[Array, "*rows 3"]:
-    w, y = table.w[rows], (table.y[rows] - table.y[origin]) / table.y_scale
-    return jnp.stack([table.count[rows], w, w * y], axis=-1)
+def _channels(table: Table, tile: Tile, origin: Array) -> Float[Array, "*rows 3"]:
+    y = (table.y[tile.rows] - table.y[origin]) / table.y_scale
+    return lax.optimization_barrier(jnp.stack([tile.copies, tile.w, tile.w * y], axis=-1))
 
 
 def _choose(problem: Problem, batch: Batch, histogram: Histogram) -> tuple[Splits, Array]:
@@ -35,29 +36,29 @@ def _choose(problem: Problem, batch: Batch, histogram: Histogram) -> tuple[Split
 
 
 def _search_bins(problem: Problem, batch: Batch) -> tuple[Splits, Array]:
-    table, slots, origin = problem.table, len(batch.start), batch.origin
-    d = table.X.shape[1]
+    table, origin = problem.table, batch.origin
 
-    def term(rows: Array, slot: Array) -> tuple[Array, Array]:
-        cell = table.bins[rows].astype(jnp.int32) * slots + slot[:, None]
-        values = _channels(table, rows, origin[slot])[:, None]
-        return cell * d + jnp.arange(d, dtype=jnp.int32)[None], values
+    def term(tile: Tile) -> tuple[Array, Array]:
+        values = _channels(table, tile, origin[tile.slot][:, None])
+        return table.bins[tile.rows], values[:, :, None]
 
-    sums = batch.total(term, (table.n_bins + 1, slots, d, 3), 3 * d)
+    sums = Passes(table, batch).histogram(term, table.X.shape[1], 3)
     return _choose(problem, batch, Histogram.of(sums, table))
 
 
 def _search_ranks(problem: Problem, batch: Batch) -> tuple[Splits, Array]:
-    """The same search with a cell for each row, not each bin. Most nodes of a deep tree are tiny."""
+    """The same search with a cell for each row, not each bin. A deep tree's nodes are tiny."""
     table = problem.table
     slots, d = len(batch.start), table.X.shape[1]
     places = batch.start[None] + jnp.arange(_FEW_ROWS, dtype=jnp.int32)[:, None]
-    rows, ours = batch.order[places], (places < batch.stop[None])[..., None]
-    bins = jnp.where(ours, table.bins[rows].astype(jnp.int32), table.n_bins)
+    ours = places < batch.stop[None]
+    rows = batch.order[jnp.where(ours, places, len(batch.order) - 1)]
+    bins = jnp.where(ours[..., None], table.bins[rows].astype(jnp.int32), table.n_bins)
     rank = sum((bins[i][None] < bins).astype(jnp.int32) for i in range(_FEW_ROWS))
     cell = jnp.where(bins == table.n_bins, _FEW_ROWS, rank) * (slots * d)
     cell += jnp.arange(slots * d, dtype=jnp.int32).reshape(1, slots, d)
-    values = jnp.where(ours, _channels(table, rows, rows[:1]), 0)[:, :, None]
+    w, copies = (jnp.where(ours, a[rows], 0) for a in (table.w, table.count))
+    values = _channels(table, Tile(jnp.arange(slots), rows, w, copies), rows[:1])[:, :, None]
     size = (_FEW_ROWS + 1) * slots * d
     sums = jnp.zeros((size, 3), values.dtype).at[cell].add(values).reshape(-1, slots, d, 3)
     labels = jnp.zeros(size, jnp.int32).at[cell].set(bins).reshape(-1, slots, d)
@@ -83,9 +84,9 @@ def prepare(
 ) -> tuple[Problem, Growth]:
     """What `growth.grow` needs. `min_gain` is a share of the root's squared error."""
     table, (n, d) = tabulate(X, y, w, nominal, max_bins), X.shape
-    searches = [Search(_search_bins, growth.slots_for(3 * d * table.n_bins, n), n)]
+    searches = [Search(_search_bins, slots_for(3 * d * table.n_bins, n), n)]
     if nodes > 2 * _WORTH_TWO_SEARCHES:
-        slots = growth.slots_for(3 * d * _FEW_ROWS, n)
+        slots = slots_for(3 * d * _FEW_ROWS, n)
         searches.insert(0, Search(_search_ranks, slots, _FEW_ROWS))
     least = lax.stop_gradient(min_gain) * _total_error(table)
     problem = Problem(table, min_leaf.astype(X.dtype), max_depth, least, tuple(searches))

@@ -4,7 +4,6 @@ Rows are kept sorted by node, and a level is searched in batches of nodes, each 
 rows. So a level takes time in proportion to its rows and nodes, and memory for only one batch.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,67 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.core import memory
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.tracing import first_indices
 from jaxreg.solvers import driver
+from jaxreg.solvers.tree.batch import Batch
 from jaxreg.solvers.tree.bins import Table
 from jaxreg.solvers.tree.splits import Splits
-
-
-class Batch(eqx.Module):
-    """Some nodes of one level, each in a slot. Slot i holds the rows `order[start[i]:stop[i]]`.
-
-    Attributes:
-        slot_at: The slot of the row at each place in `order`, plus `offset`.
-        spread: Each node's squared error about its first row: the scale of rounding errors.
-    """
-
-    order: Int[Array, " n"]
-    slot_at: Int[Array, " n"]
-    offset: Int[Array, ""]
-    start: Int[Array, " slots"]
-    stop: Int[Array, " slots"]
-    spread: Float[Array, " slots"]
-
-    @property
-    def origin(self) -> Int[Array, " slots"]:
-        """A row of each node. Sums of differences from it are accurate beside any offset."""
-        return self.order[self.start]
-
-    def total(
-        self,
-        term: Callable[[Array, Array], tuple[Int[Array, "tile k"], Float[Array, "tile k c"]]],
-        shape: tuple[int, ...],
-        width: int,
-    ) -> Array:
-        """Add each row's terms into an array of `shape`, whose last axis is their channels.
-
-        `term(rows, slots)` gives the flat number of each term's cell, and its values. `width` is
-        the number of values that it makes for a row.
-        """
-        n, cells = len(self.order), math.prod(shape[:-1])
-        tile = min(n, max(memory.tile_entries() // (16 * width), 64))
-        zero = jnp.zeros((cells, shape[-1]), self.spread.dtype)
-
-        def add(i: Array, total: Array) -> Array:
-            first = self.start[0] + i * tile
-            at = jnp.minimum(first, n - tile)
-            rows, slots = (
-                lax.dynamic_slice_in_dim(a, at, tile) for a in (self.order, self.slot_at)
-            )
-            slots = slots - self.offset
-            ours = (slots >= 0) & (slots < len(self.start)) & (at + jnp.arange(tile) >= first)
-            cell, values = term(rows, jnp.where(ours, slots, 0))
-            cell = jnp.where(ours[:, None], cell, cells)
-            # Where it costs little, subtotals keep a long float32 sum accurate.
-            apart = 4 * zero.size <= values.size
-            added = (zero if apart else total).at[cell]
-            added = added.add(values, mode="drop", wrap_negative_indices=False)
-            return total + added if apart else added
-
-        tiles = (self.stop.max() - self.start[0] + tile - 1) // tile
-        return lax.fori_loop(jnp.int32(0), tiles, add, zero).reshape(shape)
 
 
 class Search(NamedTuple):
@@ -122,11 +66,6 @@ class Growth(driver.State):
         return self.info.n_iter
 
 
-def slots_for(entries: int, n: int) -> int:
-    """How many nodes fit a batch, when each takes that many entries."""
-    return max(1, min(memory.tile_entries() // (8 * entries), n // 8))
-
-
 def most_nodes(leaves: int, max_depth: int | None) -> int:
     return 2 * min(leaves, 1 << min(31 if max_depth is None else max_depth, 31)) - 1
 
@@ -172,16 +111,15 @@ def _search_level(problem: Problem, tree: Growth) -> tuple[Splits, Float[Array, 
 
     def run(search: Search, chosen: Array, found: Any) -> Any:
         queue = first_indices(chosen, width + search.slots)
-        rank = jnp.where(chosen, jnp.cumsum(chosen, dtype=jnp.int32) - 1, -1)
-        slot_at = rank.at[member].get(mode="fill", fill_value=-1)
 
         def one_batch(i: Array, found: Any) -> Any:
             nodes = lax.dynamic_slice_in_dim(queue, i * search.slots, search.slots)
             facts = (a.at[nodes].get(mode="fill", fill_value=0) for a in (start, stop, spread))
-            new = search.choose(problem, Batch(tree.order, slot_at, i * search.slots, *facts))
+            new = search.choose(problem, Batch(tree.order, *facts))
             return jax.tree.map(lambda a, b: a.at[nodes].set(b, mode="drop"), found, new)
 
-        return lax.fori_loop(jnp.int32(0), rank.max() // search.slots + 1, one_batch, found)
+        batches = (chosen.sum(dtype=jnp.int32) + search.slots - 1) // search.slots
+        return lax.fori_loop(jnp.int32(0), batches, one_batch, found)
 
     found = Splits.blank(width, table), jnp.full(width, -1, y.dtype)
     for search in problem.searches:

@@ -18,9 +18,6 @@ from jaxreg.solvers.tree.growth import Growth
 from jaxreg.solvers.tree.linear_splits import Variables
 from jaxreg.solvers.tree.splits import keep_where
 
-_SPLIT_PARAMETERS = 3.0
-"""What a split counts for. It is the best of many cuts, so it fits more noise than one slope."""
-
 
 class _Summary(NamedTuple):
     """Each node's rows. `mean` and `scatter` are scaled, and `mean` is measured from `origin`."""
@@ -55,8 +52,8 @@ def _summarise_leaves(tree: Growth, variables: Variables, w: Array) -> _Summary:
         u = jnp.where(node[:, None] >= 0, variables.about(origin[node], rows), 0)
         return jax.ops.segment_sum((u * w[:, None])[:, :, None] * u[:, None, :], node, nodes)
 
-    w, y = w[tree.order], variables.values[tree.order, -1]
-    width = (origin.shape[1] + 1) ** 2 // 4
+    w, y = w[tree.order], variables.values[tree.order, -2]
+    width = origin.shape[1] ** 2 // 4
     raw = sum_over_tiles(
         products, w / lax.stop_gradient(w.max()), tree.order, tree.node, width=width
     )
@@ -64,7 +61,7 @@ def _summarise_leaves(tree: Growth, variables: Variables, w: Array) -> _Summary:
     low = jnp.where(first < n, jax.ops.segment_min(y, tree.node, nodes), 0)
     high = jnp.where(first < n, jax.ops.segment_max(y, tree.node, nodes), 0)
     count = jax.ops.segment_sum(row_counts(w), tree.node, nodes)
-    return _Summary(count, weight, origin, mean, scatter, low, high)
+    return _Summary(count, weight, origin[:, :-1], mean, scatter, low, high)
 
 
 def _summarise(tree: Growth, variables: Variables, w: Array, depth: int) -> _Summary:
@@ -74,7 +71,7 @@ def _summarise(tree: Growth, variables: Variables, w: Array, depth: int) -> _Sum
         a, b = (jax.tree.map(lambda x, i=i: x[i], nodes) for i in (tree.left, tree.right))
         weight = a.weight + b.weight
         share = safe_divide(b.weight, weight)
-        gap = (b.origin - a.origin) / variables.scale[None] + (b.mean - a.mean)
+        gap = (b.origin - a.origin) / variables.scale[None, :-1] + (b.mean - a.mean)
         between = (gap * (a.weight * share)[:, None])[:, :, None] * gap[:, None, :]
         merged = _Summary(
             a.count + b.count,
@@ -102,7 +99,8 @@ def _worth_keeping(
 
     def lift(_: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         below, v = (a[tree.left] + a[tree.right] for a in best[:2])
-        v += _SPLIT_PARAMETERS
+        # A split is the best of many cuts, so it fits more noise than one slope does.
+        v += jnp.log(jnp.maximum(n, 1))
         keep = (tree.left >= 0) & (adjusted(below, v) < adjusted(error, parameters) - negligible)
         return jnp.where(keep, below, error), jnp.where(keep, v, parameters), keep
 
@@ -147,7 +145,7 @@ def finish(
 ) -> tuple[Growth, Equations]:
     """Prune the tree, whose depth is at most `depth`, and give each leaf its equation."""
     variables, numeric = Variables.of(X, y, w), ~column_mask(nominal, X.shape[1])
-    nodes, scale = _summarise(tree, variables, w, depth), variables.scale
+    nodes, scale = _summarise(tree, variables, w, depth), variables.scale[:-1]
     fit = jax.vmap(moments.node_model, (0, 0, None, None))
     slopes, error, parameters = fit(nodes.scatter, nodes.count, numeric, alpha)
     keep = _worth_keeping(tree, *lax.stop_gradient((nodes, error, parameters, pruning)))

@@ -1,21 +1,22 @@
 """Choose a model tree's splits by the error that a linear fit on each side leaves.
 
-Fitting both sides of every cut would cost d³ for each row and level. Three criteria that cost d²
-each propose a cut instead. The proposals are fitted in full, and the best one is then moved.
+Fitting both sides of every cut would cost d³ for each row and level. Criteria that cost d²
+propose four cuts instead. The proposals are fitted in full, and the best one is then moved.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxreg.core.linalg import matmul, safe_divide, weighted_mean
 from jaxreg.solvers.tree import growth, moments
+from jaxreg.solvers.tree.batch import Batch, Passes, Tile, slots_for
 from jaxreg.solvers.tree.bins import column_mask, column_range, resolution, tabulate
-from jaxreg.solvers.tree.growth import Batch, Growth, Problem, Search
+from jaxreg.solvers.tree.growth import Growth, Problem, Search
 from jaxreg.solvers.tree.splits import (
     COUNT,
     TARGET,
@@ -27,16 +28,16 @@ from jaxreg.solvers.tree.splits import (
     variance_gain,
 )
 
-_PROPOSALS, _MOVES = 3, 2
+_PROPOSALS, _MOVES = 4, 2
 _Y, _X, _XX, _XR, _CHANNELS = range(3, 8)
 """Further channels of the histogram, whose target is the residual r of the node's own model."""
 
 
 class Variables(eqx.Module):
-    """The features with their missing values filled in, then the target; and each one's range."""
+    """The features with missing values filled in, the target and a 1; and each one's range."""
 
-    values: Float[Array, "n d+1"]
-    scale: Float[Array, " d+1"]
+    values: Float[Array, "n d+2"]
+    scale: Float[Array, " d+2"]
     fill: Float[Array, " d"]
 
     @classmethod
@@ -45,13 +46,16 @@ class Variables(eqx.Module):
         weights = jnp.where(known, (w / w.max())[:, None], 0)
         weights = jnp.where(known.any(axis=0)[None], weights, 1)
         fill = jax.vmap(weighted_mean, 1)(jnp.where(known, X, 0), weights)
-        values = jnp.column_stack([jnp.where(known, X, fill[None]), jnp.where(w > 0, y, 0)])
+        values = jnp.column_stack(
+            [jnp.where(known, X, fill[None]), jnp.where(w > 0, y, 0), jnp.ones_like(y)]
+        )
         return cls(values, column_range(values, w), fill)
 
-    def about(self, origin: Float[Array, "m d+1"], rows: Array) -> Float[Array, "m d+2"]:
-        """The rows as scaled differences from `origin`, followed by a 1."""
-        u = (self.values[rows] - origin) * (1 / self.scale)[None]
-        return jnp.pad(u, ((0, 0), (0, 1)), constant_values=1)
+    def about(self, origin: Float[Array, "*m d+2"], rows: Array) -> Float[Array, "*m d+2"]:
+        """The rows as scaled differences from the row `origin`, except that the 1 stays."""
+        varies = jnp.arange(len(self.scale)) < len(self.scale) - 1
+        varies, scale = (jnp.expand_dims(a, range(rows.ndim)) for a in (varies, self.scale))
+        return (self.values[rows] - jnp.where(varies, origin, 0)) * (1 / scale)
 
 
 def _plane(raw: Array, count: Array, numeric: Array) -> tuple[Array, Array]:
@@ -83,90 +87,103 @@ class _Nodes:
     def __init__(self, problem: Problem, batch: Batch) -> None:
         self.problem, self.table, self.batch = problem, problem.table, batch
         self.slots, self.d = len(batch.start), problem.table.X.shape[1]
-        self.origin = problem.extra.values[batch.origin]
+        variables: Variables = problem.extra
+        origin = variables.values[batch.origin]
+        # With the rows last, arithmetic on a tile's variables is vectorised.
+        self.passes = Passes(
+            self.table,
+            batch,
+            lambda tile: variables.about(origin[tile.slot][:, None], tile.rows).mT,
+        )
         self.numeric = ~column_mask(self.table.nominal, self.d)
+        self.count_per_weight = self.table.count.sum() / self.table.w.sum()
         self.noise = resolution(batch.spread) ** 2 * batch.spread
 
-    def _variables(self, rows: Array, slot: Array) -> Array:
-        return self.problem.extra.about(self.origin[slot], rows)  # type: ignore[no-any-return]
-
-    def products(self, groups: int, assign: Any) -> Float[Array, "groups q q"]:
-        """Sums of weight * u uᵀ, where `assign(rows, slot, u)` gives each group and weight."""
+    def _products(self, groups: int, weigh: Callable[[Tile], Array]) -> Array:
+        """Each node's sums of weight * u uᵀ, for the `groups` weights that `weigh` gives a row."""
         q = self.d + 2
 
-        def term(rows: Array, slot: Array) -> tuple[Array, Array]:
-            u = self._variables(rows, slot)
-            group, weight = assign(rows, slot, u)
-            outer = (u * weight[:, None])[:, :, None] * u[:, None, :]
-            return group[:, None], outer.reshape(-1, 1, q * q)
+        def add(total: Array, tile: Tile) -> Array:
+            weighted = tile.extra[:, None] * weigh(tile)[:, :, None]
+            products = matmul(weighted.reshape(len(weighted), groups * q, -1), tile.extra.mT)
+            # Subtotals keep a long float32 sum accurate.
+            return total + jax.ops.segment_sum(products, tile.slot, self.slots)
 
-        return self.batch.total(term, (groups, q * q), q * q).reshape(groups, q, q)
+        return self.passes.total(add, (self.slots, groups * q, q)).reshape(-1, q, q)
 
     def planes(self, splits: Splits | None) -> tuple[Array, Array, Array]:
         """The raw moments, residual vector and error of each node, or of each side of its split."""
-        table, sides = self.table, 1 if splits is None else 2
+        table = self.table
 
-        def assign(rows: Array, slot: Array, u: Array) -> tuple[Array, Array]:
-            if splits is not None:
-                slot = 2 * slot + ~splits.send_left(slot, table.X, rows, table.nominal)
-            return slot, table.w[rows]
+        def weigh(tile: Tile) -> Array:
+            if splits is None:
+                return tile.w[:, None]
+            left = splits.send_left(tile.slot[:, None], table.X, tile.rows, table.nominal)
+            return jnp.where(jnp.stack([left, ~left], axis=1), tile.w[:, None], 0)
 
-        raw = self.products(sides * self.slots, assign)
-        count = raw[:, -1, -1] * (table.count.sum() / table.w.sum())
+        raw = self._products(1 if splits is None else 2, weigh)
+        count = raw[:, -1, -1] * self.count_per_weight
         return raw, *jax.vmap(_plane, (0, 0, None))(raw, count, self.numeric)
 
-    def interactions(self, raw: Array, plane: Array) -> Float[Array, "slots d"]:
-        """How strongly the residuals follow each feature's products with the others."""
+    def _interaction(self, raw: Array, plane: Array) -> Int[Array, "2 slots"]:
+        """The two features whose product the residuals follow most."""
 
-        def assign(rows: Array, slot: Array, u: Array) -> tuple[Array, Array]:
-            return slot, self.table.w[rows] * jnp.sum(u * plane[slot], axis=1)
+        def weigh(tile: Tile) -> Array:
+            return tile.w[:, None] * matmul(plane[tile.slot][:, None], tile.extra)
 
-        def strength(raw: Array, third: Array) -> Array:
+        def strongest(raw: Array, third: Array) -> Array:
             _, mean, scatter = moments.centred(raw)
             shift = jnp.column_stack([jnp.eye(self.d, self.d + 1, dtype=raw.dtype), -mean[:-1]])
             inverse = moments.correlations(scatter, jnp.ones(self.d, bool))[1][:-1]
             shift *= inverse[:, None]
             squares = matmul(matmul(shift, third), shift.T) ** 2
-            return jnp.sum(jnp.where(self.numeric[None], squares, 0), axis=1)
+            squares = jnp.where(self.numeric[None] | self.numeric[:, None], squares, 0)
+            squares = jnp.triu(squares, 1).ravel()
+            pair = jnp.argmax(squares >= squares.max() * (1 - resolution(raw) ** 0.5))
+            return jnp.stack(jnp.divmod(pair, self.d))
 
-        return jax.vmap(strength)(raw, self.products(self.slots, assign))
+        return jax.vmap(strongest, out_axes=1)(raw, self._products(1, weigh))
 
     def proposals(self, raw: Array, plane: Array) -> tuple[Splits, Array]:
-        """CART's cut, the best bend or step in the residuals, and a halving for an interaction."""
-        table, slots, d = self.table, self.slots, self.d
-        strength = self.interactions(raw, plane)
-        strength = safe_divide(strength, strength.max(axis=1, keepdims=True))
+        """CART's cut, the best bend or step in the residuals, and two halvings.
 
-        def term(rows: Array, slot: Array) -> tuple[Array, Array]:
-            u, w = self._variables(rows, slot), table.w[rows][:, None]
-            r, x = jnp.sum(u * plane[slot], axis=1)[:, None], u[:, :d] * self.numeric[None]
-            count, y = table.count[rows][:, None], u[:, d : d + 1]
+        Those are of the two features that interact most: either may switch the other's slope.
+        """
+        table, d = self.table, self.d
+        interacts = (
+            self._interaction(raw, plane)[:, None, :, None] == jnp.arange(d)[None, None, None]
+        )
+
+        def term(tile: Tile) -> tuple[Array, Array]:
+            u, count, w = tile.extra.mT, tile.copies[..., None], tile.w[..., None]
+            r, y = matmul(plane[tile.slot][:, None], tile.extra).mT, u[..., d : d + 1]
+            x = u[..., :d] * self.numeric[None, None]
             channels = jnp.broadcast_arrays(count, w, w * r, w * y, w * x, w * x * x, w * x * r)
-            cell = table.bins[rows].astype(jnp.int32) * slots + slot[:, None]
-            return cell * d + jnp.arange(d, dtype=jnp.int32)[None], jnp.stack(channels, axis=-1)
+            return table.bins[tile.rows], jnp.stack(channels, axis=-1)
 
         def gains(left: Array, right: Array) -> Array:
             share = left[..., COUNT] / (left[..., COUNT] + right[..., COUNT])
-            halving = (strength * self.batch.spread[:, None])[None] * share * (1 - share)
+            halving = self.batch.spread[None, :, None] * share * (1 - share)
             bend = _line_gain(left) + _line_gain(right)
-            return jnp.stack([variance_gain(left, right, _Y), bend, halving])
+            halvings = jnp.where(interacts, halving[None], -jnp.inf)
+            return jnp.stack([variance_gain(left, right, _Y), bend, *halvings])
 
-        sums = self.batch.total(term, (table.n_bins + 1, slots, d, _CHANNELS), _CHANNELS * d)
+        sums = self.passes.histogram(term, d, _CHANNELS)
         return best_splits(
             Histogram.of(sums, table), table, gains, self.problem.min_leaf, self.noise
         )
 
     def moved(self, splits: Splits, planes: Float[Array, "slots 2 q"]) -> tuple[Splits, Array]:
         """The cut of the same feature that best shares the rows between two given models."""
-        table, slots = self.table, self.slots
+        table = self.table
 
-        def term(rows: Array, slot: Array) -> tuple[Array, Array]:
-            errors = jnp.sum(self._variables(rows, slot)[:, None] * planes[slot], axis=2) ** 2
-            w, bins = table.w[rows], table.bins[rows, splits.feature[slot]].astype(jnp.int32)
-            values = jnp.stack([table.count[rows], w, w * (errors[:, 0] - errors[:, 1])], axis=-1)
-            return (bins * slots + slot)[:, None], values[:, None]
+        def term(tile: Tile) -> tuple[Array, Array]:
+            errors = matmul(planes[tile.slot], tile.extra) ** 2
+            excess = tile.w * (errors[:, 0] - errors[:, 1])
+            bins = table.bins[tile.rows, splits.feature[tile.slot][:, None]]
+            return bins[..., None], jnp.stack([tile.copies, tile.w, excess], axis=-1)[:, :, None]
 
-        sums = self.batch.total(term, (table.n_bins + 1, slots, 1, 3), (self.d + 2) ** 2)
+        sums = self.passes.histogram(term, 1, 3)
         found = best_splits(
             Histogram.of(sums, table, column=splits.feature),
             table,
@@ -189,10 +206,17 @@ def _search(problem: Problem, batch: Batch) -> tuple[Splits, Array]:
             lambda: jax.tree.map(lambda a: a[i], proposals),
             lambda: nodes.moved(*best[:2]),
         )
-        _, planes, errors = nodes.planes(splits)
-        planes, left = planes.reshape(nodes.slots, 2, -1), errors.reshape(-1, 2).sum(axis=1)
-        wins = (score > -jnp.inf) & (left < best[2] - negligible)
-        return keep_where(wins, (splits, planes, left), best)
+
+        def fit() -> tuple[Array, Array, Array]:
+            _, planes, errors = nodes.planes(splits)
+            left = errors[0::2] + errors[1::2]
+            return planes.reshape(best[1].shape), left, left < best[2] - negligible
+
+        # A move cannot raise the error of the models that it is given, so the last needs no fit.
+        planes, left, wins = lax.cond(
+            i < _PROPOSALS + _MOVES - 1, fit, lambda: (*best[1:], best[2] < jnp.inf)
+        )
+        return keep_where(wins & (score > -jnp.inf), (splits, planes, left), best)
 
     blank = Splits.blank(nodes.slots, problem.table)
     start = blank, jnp.stack([plane, plane], axis=1), jnp.full_like(error, jnp.inf)
@@ -216,7 +240,7 @@ def prepare(
 ) -> tuple[Problem, Growth]:
     """What `growth.grow` needs. No leaf will have less than 1 / `max_leaves` of the rows."""
     table, (n, d) = tabulate(X, y, w, nominal, max_bins), X.shape
-    slots = growth.slots_for(d * max(_CHANNELS * table.n_bins // 2, 4 * d), n)
+    slots = slots_for(d * max(_CHANNELS * table.n_bins // 2, 4 * d), n)
     min_leaf = jnp.maximum(min_leaf.astype(X.dtype), table.count.sum() / max_leaves)
     variables = Variables.of(table.X, table.y, table.w)
     problem = Problem(table, min_leaf, max_depth, variables, (Search(_search, slots, n),))

@@ -11,9 +11,6 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.core.linalg import add_diagonal, safe_divide, safe_sqrt
 from jaxreg.solvers.tree.bins import resolution
 
-_TERM_COST = 2.0
-"""A term stays if it removes this many times the noise variance: Akaike's criterion."""
-
 
 def centred(raw: Float[Array, "q+1 q+1"]) -> tuple[Array, Array, Array]:
     """The weight, mean and scatter matrix, from the sum of w [u, 1] [u, 1]ᵀ."""
@@ -54,7 +51,11 @@ def unexplained(R: Float[Array, "q q"], b: Float[Array, " q-1"]) -> Float[Array,
 
 
 def _useful_terms(A: Array, terms: Array, count: Array) -> Bool[Array, " q-1"]:
-    """Backward elimination from a swept matrix."""
+    """Backward elimination from a swept matrix, by Schwarz's criterion.
+
+    Akaike's would keep one useless term in six, and smoothing hands each one to every leaf below.
+    """
+    cost = jnp.log(jnp.maximum(count, 8))
 
     def drop_one(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         A, terms, _ = carry
@@ -63,7 +64,7 @@ def _useful_terms(A: Array, terms: Array, count: Array) -> Bool[Array, " q-1"]:
         tied = loss <= loss.min() * (1 + resolution(A) ** 0.25)
         k = len(terms) - 1 - jnp.argmax(tied[::-1])
         freedom = count - terms.sum().astype(count.dtype) - 1
-        useless = terms.any() & (loss[k] * freedom <= _TERM_COST * A[-1, -1])
+        useless = terms.any() & (loss[k] * freedom <= cost * A[-1, -1])
         A = A - A[k][:, None] * A[k][None] / A[k, k]
         return A, terms & ~(useless & (jnp.arange(len(terms)) == k)), useless
 

@@ -23,12 +23,13 @@ COUNT, WEIGHT, TARGET = 0, 1, 2
 class Splits(eqx.Module):
     """A test for each of some nodes.
 
-    A row goes left if its value is below `threshold`, or, in a nominal column, if the bit of
-    `left_levels` that its code numbers is set. Without nominal columns there are no such bits.
+    A row goes left if its value is below `threshold - margin`, or, in a nominal column, if the bit
+    of `left_levels` that its code numbers is set. Without nominal columns there are no such bits.
     """
 
     feature: Int[Array, " nodes"]
     threshold: Float[Array, " nodes"]
+    margin: Float[Array, " nodes"]
     missing_left: Bool[Array, " nodes"]
     left_levels: UInt8[Array, "nodes bytes"]
 
@@ -38,6 +39,7 @@ class Splits(eqx.Module):
         return cls(
             jnp.zeros(nodes, jnp.int32),
             jnp.zeros(nodes, table.X.dtype),
+            jnp.zeros(nodes, table.X.dtype),
             jnp.zeros(nodes, bool),
             jnp.zeros((nodes, n_bytes), jnp.uint8),
         )
@@ -46,7 +48,7 @@ class Splits(eqx.Module):
         """Whether each of the given rows of X passes the test of its node."""
         feature = self.feature[node]
         x = X[rows, feature]
-        left = x < self.threshold[node]
+        left = x < self.threshold[node] - self.margin[node]
         if nominal:
             code = x.astype(jnp.int32)
             in_set = (self.left_levels[node, code >> 3] >> (code & 7)) & 1 == 1
@@ -117,11 +119,11 @@ def _in_cutting_order(histogram: Histogram, table: Table) -> tuple[Array, Array]
     )
 
 
-def _between(low: Array, high: Array) -> Array:
-    """The midpoint, less a few roundings: a query right on it then goes right in any units."""
+def _between(low: Array, high: Array) -> tuple[Array, Array]:
+    """The midpoint, and a margin of a few roundings: a query on it then goes right in any units."""
     middle = low / 2 + high / 2
-    nudged = middle - 2 * eps_of(low) * jnp.maximum(jnp.abs(low), jnp.abs(high))
-    return jnp.where(nudged > low, nudged, jnp.where(middle > low, middle, high))
+    margin = 2 * eps_of(low) * jnp.maximum(jnp.abs(low), jnp.abs(high))
+    return jnp.where(middle > low, middle, high), jnp.where(middle - 2 * margin > low, margin, 0)
 
 
 def best_splits(
@@ -172,7 +174,8 @@ def best_splits(
         missing_left = jnp.where(any_missing, chose_left, larger_left)
         low = table.high[feature, jnp.where(left, bins, 0).max(axis=0)]
         high = table.low[feature, jnp.where(right, bins, table.n_bins - 1).min(axis=0)]
-        threshold = jnp.where(any_right, _between(low, high), jnp.inf)
+        middle, margin = _between(low, high)
+        threshold, margin = jnp.where(any_right, middle, jnp.inf), jnp.where(any_right, margin, 0)
         # A level that the node never saw goes the way of a missing value.
         levels = jnp.repeat(missing_left[:, None], table.n_bins if table.nominal else 0, axis=1)
         if table.nominal:
@@ -181,7 +184,8 @@ def best_splits(
         packed = jnp.packbits(levels, axis=1, bitorder="little")
         # Rounding in very large counts can make an empty side look occupied.
         real = any_right | (any_missing & ~missing_left)
-        return Splits(feature, threshold, missing_left, packed), jnp.where(real, gain, -jnp.inf)
+        splits = Splits(feature, threshold, margin, missing_left, packed)
+        return splits, jnp.where(real, gain, -jnp.inf)
 
     gain, place, cut = map(jnp.zeros_like, jax.eval_shape(search, jnp.bool_(False)))
     nothing = (gain - jnp.inf, place, cut, jnp.zeros(gain.shape, bool))

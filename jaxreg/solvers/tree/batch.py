@@ -1,0 +1,117 @@
+"""Passes over the rows of a batch of nodes, in tiles of a static size."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxreg.core import memory
+from jaxreg.solvers.tree.bins import Table
+
+_BLOCK = 32
+
+
+class Batch(NamedTuple):
+    """Some nodes of one level, each in a slot. Slot i holds the rows `order[start[i]:stop[i]]`.
+
+    `spread` is each node's squared error about its first row: the scale of its rounding errors.
+    """
+
+    order: Int[Array, " n"]
+    start: Int[Array, " slots"]
+    stop: Int[Array, " slots"]
+    spread: Float[Array, " slots"]
+
+    @property
+    def origin(self) -> Int[Array, " slots"]:
+        """A row of each node. Sums of differences from it are accurate beside any offset."""
+        return self.order[self.start]
+
+
+class Tile(NamedTuple):
+    """Rows in blocks that each belong to one slot. Padding has no weight, and stands for no row."""
+
+    slot: Int[Array, " blocks"]
+    rows: Int[Array, "blocks block"]
+    w: Float[Array, "blocks block"]
+    copies: Float[Array, "blocks block"]
+    extra: Any = None
+
+
+def slots_for(entries: int, n: int) -> int:
+    """How many nodes fit a batch, when each takes that many entries."""
+    return max(1, min(memory.tile_entries() // (8 * entries), n // 8))
+
+
+class Passes:
+    """Sums over a batch's rows.
+
+    `extra(tile)` is what the sums need besides. With it, all tiles are built once and stored,
+    because gathering rows costs more than the arithmetic of a pass.
+    """
+
+    def __init__(self, table: Table, batch: Batch, extra: Callable[[Tile], Any] | None = None):
+        n, d = table.X.shape
+        self._table, self._batch, self._slots = table, batch, len(batch.start)
+        self._size = max(1, min(memory.tile_entries() // (48 * (d + 2)), n) // _BLOCK)
+        self._blocks = (batch.stop - batch.start + _BLOCK - 1) // _BLOCK
+        self._ends = jnp.cumsum(self._blocks, dtype=jnp.int32)
+        self._stored = None if extra is None else self._store(extra)
+
+    def _gather(self, i: Array) -> Tile:
+        table, batch = self._table, self._batch
+        block = i * self._size + jnp.arange(self._size, dtype=jnp.int32)
+        slot = jnp.sum(self._ends[None, :-1] <= block[:, None], axis=1, dtype=jnp.int32)
+        first = batch.start[slot] + (block - (self._ends - self._blocks)[slot]) * _BLOCK
+        places = first[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)[None]
+        real = places < batch.stop[slot][:, None]
+        # Padding repeats the last row, which, unlike a row of weight 0, holds sound values.
+        rows = batch.order[jnp.where(real, places, len(batch.order) - 1)]
+        return Tile(slot, rows, *(jnp.where(real, a[rows], 0) for a in (table.w, table.count)))
+
+    def _each_tile(self, update: Callable[[Array, Any], Any], start: Any) -> Any:
+        tiles = (self._ends[-1] + self._size - 1) // self._size
+        return lax.fori_loop(jnp.int32(0), tiles, update, start)
+
+    def _store(self, extra: Callable[[Tile], Any]) -> Any:
+        def build(i: Array) -> Tile:
+            tile = self._gather(i)
+            return tile._replace(extra=extra(tile))
+
+        def put(i: Array, stored: Any) -> Any:
+            return jax.tree.map(
+                lambda a, b: lax.dynamic_update_index_in_dim(a, b, i, 0), stored, build(i)
+            )
+
+        most = (len(self._batch.order) // _BLOCK + self._slots) // self._size + 1
+        shapes = jax.eval_shape(build, jnp.int32(0))
+        empty = jax.tree.map(lambda a: jnp.zeros((most, *a.shape), a.dtype), shapes)
+        return self._each_tile(put, empty)
+
+    def total(self, add: Callable[[Array, Tile], Array], shape: tuple[int, ...]) -> Array:
+        """Fold `add` over the tiles, starting from zeros."""
+
+        def tile(i: Array) -> Any:
+            if self._stored is None:
+                return self._gather(i)
+            return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, i, 0, False), self._stored)
+
+        zero = jnp.zeros(shape, self._table.X.dtype)
+        return self._each_tile(lambda i, total: add(total, tile(i)), zero)
+
+    def histogram(
+        self, term: Callable[[Tile], tuple[Array, Array]], columns: int, channels: int
+    ) -> Float[Array, "bins+1 slots columns channels"]:
+        """Sum values by bin. `term` gives the bins and the values, by block, row and column."""
+
+        def add(total: Array, tile: Tile) -> Array:
+            bins, values = term(tile)
+            cell = (bins.astype(jnp.int32) * self._slots + tile.slot[:, None, None]) * columns
+            cell += jnp.arange(columns, dtype=jnp.int32)[None, None]
+            return total.at[cell].add(values, wrap_negative_indices=False)
+
+        cells = (self._table.n_bins + 1) * self._slots * columns
+        return self.total(add, (cells, channels)).reshape(-1, self._slots, columns, channels)
