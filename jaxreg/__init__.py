@@ -6,13 +6,31 @@ from typing import TYPE_CHECKING, Any
 from jaxreg import kernels
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.errors import ConvergenceWarning, DataWarning, FitError, JaxregWarning
+from jaxreg.core.hyper import hyperparameters, replace
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.memory import memory_budget
+from jaxreg.models import families, links, rbf
+from jaxreg.models.basis import BasisRegression, PolynomialBasis
 from jaxreg.models.correlation import pearson
+from jaxreg.models.gaussian_process import GaussianProcess
+from jaxreg.models.glm import GLM, SeparationError
 from jaxreg.models.kernel_ridge import KernelRidge
 from jaxreg.models.lasso import ElasticNet, Lasso
 from jaxreg.models.linear import LinearRegression, Ridge, RidgeCV
+from jaxreg.models.mlp import MLP
+from jaxreg.models.model_tree import ModelTree
+from jaxreg.models.rbf import RBFLayer, RBFNetwork
+from jaxreg.models.rvr import RVR, GammaPrior, SparseBayes
 from jaxreg.models.svr import SVR, NuSVR
+from jaxreg.models.tree import RegressionTree
+from jaxreg.selection import metrics
+from jaxreg.selection.conformal import conformal
+from jaxreg.selection.folds import GroupFolds, KFold, TimeFolds
+from jaxreg.selection.paths import KernelRidgeCV, LassoCV, lasso_path
+from jaxreg.selection.search import grid_search
+from jaxreg.selection.study import standardize
+from jaxreg.selection.tuning import tune
+from jaxreg.selection.validation import cross_validate
 from jaxreg.solvers.driver import monitor
 from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
 
@@ -22,31 +40,61 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "GLM",
+    "MLP",
+    "RVR",
     "SVR",
+    "BasisRegression",
     "ConvergenceWarning",
     "DataWarning",
     "ElasticNet",
     "FitError",
     "FitInfo",
     "Fitted",
+    "GammaPrior",
+    "GaussianProcess",
+    "GroupFolds",
     "JaxregWarning",
+    "KFold",
     "KernelRidge",
+    "KernelRidgeCV",
     "Lasso",
+    "LassoCV",
     "LinearRegression",
     "Model",
+    "ModelTree",
     "NuSVR",
+    "PolynomialBasis",
+    "RBFLayer",
+    "RBFNetwork",
+    "RegressionTree",
     "Ridge",
     "RidgeCV",
+    "SeparationError",
+    "SparseBayes",
     "Status",
+    "TimeFolds",
+    "conformal",
+    "cross_validate",
     "elastic_net_prox",
+    "families",
+    "grid_search",
+    "hyperparameters",
     "kernels",
+    "lasso_path",
+    "links",
     "load",
     "memory_budget",
+    "metrics",
     "monitor",
     "pearson",
     "proximal_gradient",
+    "rbf",
     "read_table",
+    "replace",
     "save",
+    "standardize",
+    "tune",
 ]
 
 

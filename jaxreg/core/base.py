@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core import checks
 from jaxreg.core.checks import Data
+from jaxreg.core.errors import is_quiet
 from jaxreg.core.hyper import Tunable, cast, in_domain, validate
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.tracing import is_traced
@@ -68,11 +69,13 @@ class Fitted(JittableMethods):
 
     def _on_rows(self, method: Callable[..., Array], X: Any, *args: Any) -> Array:
         """Check `X`, then run `method(self, X, *args)` compiled, in the wider of their dtypes."""
-        X = checks.as_rows(X, self.n_features)
+        given, X = X, checks.as_rows(X, self.n_features)
+        if X.dtype == jnp.float32 and self.info.optimality.dtype == jnp.float64:
+            checks.warn_if_narrowed(given, "X")  # a float64 fit, loaded where float64 is off
         result, sound = _evaluate(method, self, X, *args)
         if not is_traced(sound) and not sound:
             checks.refuse_non_finite(X, "X", allow_missing=self.allow_missing)
-            if not self.info.failed:
+            if not (self.info.failed or is_quiet()):
                 raise ValueError("The prediction overflowed: X is far outside the training range.")
         return result
 
@@ -125,7 +128,7 @@ class Model(Tunable, JittableMethods, Generic[F]):
             checks.explain(data, allow_missing=self.allow_missing)
         fitted = fit(model, data, jax.random.key(0) if key is None else key)
         outputs, info = _settle(_outputs(fitted), fitted.info, sound)
-        if not is_traced(info.status):
+        if not (is_traced(info.status) or is_quiet()):
             info.report(type(self).__name__)
             return fitted
         return eqx.tree_at(lambda f: (*_outputs(f), f.info), fitted, (*outputs, info))

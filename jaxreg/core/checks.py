@@ -90,7 +90,7 @@ def warn_if_narrowed(value: Any, name: str) -> None:
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
         return
     array = _on_host(value, name)
-    if array.dtype.itemsize <= 4 and array.dtype.kind not in "iu":
+    if array.size == 0 or (array.dtype.itemsize <= 4 and array.dtype.kind not in "iu"):
         return
     columns = array.reshape(len(array), -1)
     low, high = columns.min(0).astype(float), columns.max(0).astype(float)

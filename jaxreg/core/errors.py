@@ -1,7 +1,10 @@
 """The warnings and errors that jaxreg issues. Bad arguments raise a plain `ValueError`."""
 
+import contextlib
+import contextvars
 import sys
 import warnings
+from collections.abc import Iterator
 from types import FrameType
 
 
@@ -21,8 +24,27 @@ class FitError(RuntimeError):
     """A fit failed and has no usable result."""
 
 
+_quiet = contextvars.ContextVar("quiet", default=False)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Make eager fits behave as traced ones do: a status and NaN, with no warning or error."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
+
+
+def is_quiet() -> bool:
+    return _quiet.get()
+
+
 def warn(message: str, category: type[Warning] = DataWarning) -> None:
     """Issue a warning that points at the first caller outside jaxreg."""
+    if is_quiet():
+        return
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("jaxreg.", "equinox.")):

@@ -76,6 +76,7 @@ def sum_over_tiles(term: Callable[..., T], w: Float[Array, " n"], *arrays: Array
 
 def add_diagonal(A: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:
     index = jnp.arange(len(A))
+    diagonal = jnp.ravel(diagonal).astype(A.dtype)
     return A.at[index, index].add(diagonal, indices_are_sorted=True, unique_indices=True)
 
 
@@ -126,10 +127,14 @@ def _blocked_cholesky(A: Array) -> Array:
             return lax.fori_loop(0, j, subtract, read(L, top, left))
 
         def write(L: Array, top: Array, block: Array, mask: Array) -> Array:
-            return lax.dynamic_update_slice(L, jnp.where(mask, block, read(L, top, left)), (top, left))
+            return lax.dynamic_update_slice(
+                L, jnp.where(mask, block, read(L, top, left)), (top, left)
+            )
 
         square, identity = own[:, None] & own[None], jnp.eye(size, dtype=A.dtype)
-        pivot = lax.linalg.cholesky(jnp.where(square, reduced(L, left), identity), symmetrize_input=False)
+        pivot = lax.linalg.cholesky(
+            jnp.where(square, reduced(L, left), identity), symmetrize_input=False
+        )
 
         def below(i: Array, L: Array) -> Array:
             top, fresh = span(i)

@@ -1,6 +1,7 @@
 """Kernels of the dot product, and kernels given as a matrix."""
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, Hyper, hyper, option
@@ -29,7 +30,7 @@ class Polynomial(TiledKernel):
 class Precomputed(TiledKernel):
     """k(i, j) = matrix[i, j]. Each point is its own row number, so `X` is one column of them."""
 
-    matrix: Float[Array, "n m"]
+    matrix: Float[Array, "n m"] | Float[np.ndarray, "n m"]
 
     def tile(self, X: Array, Z: Array) -> Array:
         rows, columns = X[:, 0].astype(jnp.int32), Z[:, 0].astype(jnp.int32)

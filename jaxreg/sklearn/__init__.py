@@ -5,17 +5,34 @@ try:
 except ImportError as error:
     raise ImportError("jaxreg.sklearn needs scikit-learn: pip install scikit-learn") from error
 
+from jaxreg.sklearn.gaussian_process import GaussianProcess
+from jaxreg.sklearn.glm import GLM
 from jaxreg.sklearn.kernel_ridge import KernelRidge
 from jaxreg.sklearn.linear import ElasticNet, Lasso, LinearRegression, Ridge, RidgeCV
+from jaxreg.sklearn.networks import MLP, BasisRegression, RBFNetwork
+from jaxreg.sklearn.rvr import RVR, SparseBayes
+from jaxreg.sklearn.selection import KernelRidgeCV, LassoCV
 from jaxreg.sklearn.svr import SVR, NuSVR
+from jaxreg.sklearn.tree import ModelTree, RegressionTree
 
 __all__ = [
+    "GLM",
+    "MLP",
+    "RVR",
     "SVR",
+    "BasisRegression",
     "ElasticNet",
+    "GaussianProcess",
     "KernelRidge",
+    "KernelRidgeCV",
     "Lasso",
+    "LassoCV",
     "LinearRegression",
+    "ModelTree",
     "NuSVR",
+    "RBFNetwork",
+    "RegressionTree",
     "Ridge",
     "RidgeCV",
+    "SparseBayes",
 ]

@@ -88,11 +88,12 @@ class Estimator(RegressorMixin, BaseEstimator):
         return self._fit_model(self._build(X, w), X, y, w)
 
     def _fit_model(self, model: Model[Any], X: Any, y: Any, w: Any, **per_row: Any) -> Any:
-        """Fit `model`, with small tables padded by rows of weight 0."""
+        """Fit `model`, with small tables padded by rows of weight 0. Array options are by row."""
         key = None
         if hasattr(self, "random_state"):
             key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
-        X, y, per_row = pad_rows(X), pad_rows(y), jax.tree.map(pad_rows, per_row)
+        X, y = pad_rows(X), pad_rows(y)
+        per_row = {k: pad_rows(v) if isinstance(v, np.ndarray) else v for k, v in per_row.items()}
         return model.fit(X, y, np.pad(w, (0, len(X) - len(w))), key, **per_row)
 
     def _apply(self, X: Any, method: Callable[[Any, np.ndarray], Any]) -> Any:

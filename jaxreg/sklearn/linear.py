@@ -27,6 +27,13 @@ class LinearEstimator(Estimator):
         self.coef_ = np.array(fitted.coef.T)
         self.intercept_ = np.array(fitted.intercept)[()]
 
+    def _publish_progress(self, fitted: Any, y: np.ndarray, w: np.ndarray) -> None:
+        """A lasso's duality gap and steps, in scikit-learn's units."""
+        centred = y - np.average(y, axis=0, weights=w) * self.get_params()["fit_intercept"]
+        null_objective = np.average(centred**2, axis=0, weights=w) / 2
+        self.dual_gap_ = float(fitted.info.optimality) * null_objective
+        self.n_iter_ = max(int(fitted.info.n_iter) // STEPS_AN_ITERATION, 1)
+
     def _query(self, X: np.ndarray) -> tuple[Any, np.ndarray]:
         # As in scikit-learn, predictions follow a user's edits of the attributes.
         coef = np.reshape(np.transpose(self.coef_), self.fitted_.coef.shape)
@@ -152,10 +159,7 @@ class _Sparse(_FlatTarget):
             fitted = self._fit_model(model, X, y, w)
         else:
             fitted = fit_each_target(lambda k: self._fit_model(model, X, y[:, k], w), y.shape[1])
-        centred = y - np.average(y, axis=0, weights=w) * self.fit_intercept
-        null_objective = np.average(centred**2, axis=0, weights=w) / 2
-        self.dual_gap_ = float(fitted.info.optimality) * null_objective
-        self.n_iter_ = max(int(fitted.info.n_iter) // STEPS_AN_ITERATION, 1)
+        self._publish_progress(fitted, y, w)
         return fitted
 
 

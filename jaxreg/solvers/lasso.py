@@ -41,6 +41,10 @@ class Problem(eqx.Module):
     positive: bool = eqx.field(static=True, default=False)
 
 
+def default_tol(dtype: Any) -> float:
+    return 1e-9 if dtype == jnp.float64 else 1e-6
+
+
 class Moments(eqx.Module):
     """The weights as shares, and the centres and root mean squares that they give."""
 
@@ -113,8 +117,17 @@ def _assess(p: Problem, m: Moments, old: State, coef: Array, fit: Array, n_iter:
     residual = p.y - m.level - fit
     if p.fit_intercept:
         residual = residual - jnp.sum(m.share * residual)
-    descent = jnp.sum(_centred(p, m.centre, residual) * (m.share * residual)[:, None], axis=0)
-    loss = jnp.sum(m.share * residual**2)
+        pull = m.share * residual
+        descent = jnp.sum(_centred(p, m.centre, pull) * pull[:, None], axis=0)
+    else:
+        descent = matmul(m.share * residual, p.X)
+    return judge(p, m, old, coef, descent, jnp.sum(m.share * residual**2), n_iter)
+
+
+def judge(
+    p: Problem, m: Moments, old: State, coef: Array, descent: Array, loss: Array, n_iter: Array
+) -> State:
+    """The state at `coef`, given the descent direction and the loss there."""
     columns = _columns(p, m)
     gap = columns.gap(coef, descent, loss)
 
@@ -131,7 +144,7 @@ def _assess(p: Problem, m: Moments, old: State, coef: Array, fit: Array, n_iter:
 
 
 @eqx.filter_jit
-def _start(p: Problem) -> tuple[Moments, State]:
+def start(p: Problem) -> tuple[Moments, State]:
     share = p.w / jnp.sum(p.w)
     centre, level = (
         weighted_mean(a, p.w) if p.fit_intercept else jnp.zeros_like(a[0]) for a in (p.X, p.y)
@@ -158,19 +171,28 @@ def _largest_eigenvalue(product: Callable[[Array], Array], like: Array) -> Array
     return jnp.linalg.norm(lax.fori_loop(0, 12, power, generic))
 
 
-def _step(context: tuple[Problem, Moments], state: State, capacity: int) -> State:
-    p, m = context
-    n, d = p.X.shape
+def priority(p: Problem, m: Moments, state: State) -> Float[Array, " d"]:
+    """How much each column deserves a place in the working set."""
     excess = _columns(p, m).pull(state.descent) - p.l1
-    index: Any = slice(None)
-    if capacity < d:
-        score = jnp.where(m.norm > 0, excess / m.norm / m.target_norm, -jnp.inf)
-        score = jnp.where(state.coef != 0, jnp.inf, score).astype(jnp.float32)
-        index = lax.top_k(score, capacity)[1]
+    score = jnp.where(m.norm > 0, excess / m.norm / m.target_norm, -jnp.inf)
+    return jnp.where(state.coef != 0, jnp.inf, score).astype(jnp.float32)
+
+
+def working_set(score: Float[Array, " d"], capacity: int) -> Any:
+    return lax.top_k(score, capacity)[1] if capacity < len(score) else slice(None)
+
+
+def _step(context: tuple[Problem, Moments], state: State, capacity: int) -> State:
+    return improve(*context, state, working_set(priority(*context, state), capacity))
+
+
+def improve(p: Problem, m: Moments, state: State, index: Any) -> State:
+    """Take proximal steps on the columns at `index`, which include the support."""
+    excess = _columns(p, m).pull(state.descent) - p.l1
     columns, first, descent = _columns(p, m, index), state.coef[index], state.descent[index]
     centred = (p.X[:, index] - m.centre[index][None]).T
     A = centred * jnp.sqrt(m.share)[None]
-    gram = matmul(A, A.T) if capacity <= 2 * n else None
+    gram = matmul(A, A.T) if len(A) <= 2 * len(p.y) else None
 
     def curvature(v: Array) -> Array:
         return matmul(A, matmul(v, A)) if gram is None else matmul(gram, v)
@@ -205,8 +227,8 @@ def _step(context: tuple[Problem, Moments], state: State, capacity: int) -> Stat
         return point, inner, jnp.where(too_long, 2 * bound, bound), gap, n_iter + _STEPS_A_CHECK
 
     limit = jnp.minimum(p.max_iter, state.info.n_iter + _STEPS_A_SET)
-    start = proximal_gradient(unit, prox).init(first)
-    carry = (first, start, jnp.maximum(bound, 1), jnp.full_like(goal, jnp.inf), state.info.n_iter)
+    initial = proximal_gradient(unit, prox).init(first)
+    carry = (first, initial, jnp.maximum(bound, 1), jnp.full_like(goal, jnp.inf), state.info.n_iter)
     _, inner, _, _, n_iter = lax.while_loop(lambda c: (c[3] > goal) & (c[4] < limit), block, carry)
     coef = state.coef.at[index].set(inner.iterate)
     return _assess(p, m, state, coef, matmul(inner.iterate, centred), n_iter)
@@ -223,16 +245,16 @@ Solution = tuple[Float[Array, " d"], Float[Array, ""]]
 
 
 def _solve(p: Problem) -> tuple[Solution, Details]:
-    moments, state = _start(p)
-    state = driver.run(_step, (p, moments), state, _capacities(p.X.shape[1]))
+    moments, state = start(p)
+    state = driver.run(_step, (p, moments), state, capacities(p.X.shape[1]))
     return (state.coef, moments.level), Details(state.info, moments.centre, state.coef != 0)
 
 
-def _capacities(d: int) -> tuple[int, ...]:
-    return driver.ladder(256, d)
+def capacities(d: int) -> tuple[int, ...]:
+    return driver.ladder(256, d, 1.5)
 
 
-def _residual(solution: Solution, details: Details, p: Problem) -> Solution:
+def residual_of(solution: Solution, details: Details, p: Problem) -> Solution:
     free, level = solution
     coef = jnp.where(details.active, free, 0)
     X = p.X - details.centre[None]
@@ -241,7 +263,7 @@ def _residual(solution: Solution, details: Details, p: Problem) -> Solution:
     return jnp.where(details.active, slope, free), jnp.sum(error) if p.fit_intercept else level
 
 
-def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
+def inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
     share = p.w / jnp.sum(p.w)
 
     def block(index: Array) -> Array:
@@ -258,5 +280,5 @@ def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
 
 def solve(problem: Problem) -> tuple[Float[Array, " d"], Float[Array, ""], FitInfo]:
     """The coefficients, the intercept, and the status with the relative duality gap."""
-    (coef, level), details = Implicit(_solve, _residual, _inverse)(problem)
+    (coef, level), details = Implicit(_solve, residual_of, inverse)(problem)
     return coef, level - matmul(details.centre, coef), details.info

@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo
@@ -123,9 +122,13 @@ def _newton(p: Problem, state: State, capacity: int, it: Iterate) -> Iterate:
 
 def start(p: Problem, warm: dual.State) -> State:
     """Begin at another solver's state. The first step only evaluates it."""
-    eps, scale = eps_of(warm.a), jnp.sum(p.kernel.diag(p.X) * (p.bound > 0))
-    # Beyond this, 1 / sigma is lost in the rounding of K.
-    largest = 1 / (eps * jnp.maximum(scale, eps))
+    eps, diagonal = eps_of(warm.a), p.kernel.diag(p.X) * (p.bound > 0)
+    scale = jnp.maximum(jnp.sum(diagonal), eps)
+    # Too large a sigma loses 1 / sigma in the rounding of K, or magnifies the rounding of the
+    # residuals until it shows in the candidate's.
+    edge = jnp.max(jnp.abs(dual.edges(p, warm.a, warm.residual))) + p.tol
+    goal = jnp.maximum(p.tol, dual.rounding(warm.a, diagonal))
+    largest = jnp.minimum(1 / scale, goal / (edge * jnp.linalg.norm(diagonal))) / eps
     typical = safe_divide(jnp.sum(jnp.abs(warm.a)), jnp.sum(warm.a != 0).astype(scale.dtype))
     sigma = jnp.minimum(0.02 * typical / warm.info.optimality, largest)
     it, zero = Iterate(warm.a, sigma, warm.a, warm.residual), jnp.int32(0)
@@ -141,7 +144,9 @@ def step(p: Problem, state: State, capacity: int) -> State:
     solved = error <= 3 * jnp.linalg.norm(state.a - it.anchor)
     # An easy subproblem earns a bolder next one.
     growth = jnp.where(state.inner <= 2, 8, jnp.where(state.inner <= 5, 4, 2)).astype(error.dtype)
-    onward = Iterate(state.a, jnp.minimum(it.sigma * growth, state.largest_sigma), it.v, it.residual)
+    onward = Iterate(
+        state.a, jnp.minimum(it.sigma * growth, state.largest_sigma), it.v, it.residual
+    )
     it = when(~solved, lambda it: _newton(p, state, capacity, it), select(solved, onward, it))
     a, split, mismatch = _evaluate(p, it)
     residual = it.residual - mismatch

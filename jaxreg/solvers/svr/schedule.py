@@ -10,6 +10,7 @@ from jaxreg.core import memory
 from jaxreg.core.info import Status
 from jaxreg.core.linalg import eps_of
 from jaxreg.core.tracing import is_traced, select
+from jaxreg.kernels.product import sparse_product
 from jaxreg.solvers import driver
 from jaxreg.solvers.svr import dual, newton, smo
 from jaxreg.solvers.svr.dual import Problem
@@ -70,7 +71,9 @@ def _start(p: Problem) -> _Watched:
 @eqx.filter_jit
 def _to_newton(p: Problem, s: _Watched) -> newton.State:
     info = s.info.mark(Status.RUNNING, s.info.status == _HAND_OVER)
-    return newton.start(p, dual.State(info, s.size, s.smo.a, s.smo.residual))
+    # SMO's residuals are only as accurate as its own violation called for.
+    residual = p.y - sparse_product(p.kernel, p.X, s.smo.a * info.running)
+    return newton.start(p, dual.State(info, s.size, s.smo.a, residual))
 
 
 @eqx.filter_jit
@@ -88,7 +91,9 @@ def _most_free(p: Problem, traced: bool) -> int:
     return min(len(p.y), affordable, 2048 if traced else 8192 if memory.on_cpu() else 32_768)
 
 
-def _newton_step(context: tuple[Problem, Array], state: newton.State, capacity: int) -> newton.State:
+def _newton_step(
+    context: tuple[Problem, Array], state: newton.State, capacity: int
+) -> newton.State:
     p, most_free = context
     state = newton.step(p, state, capacity)
     info = state.info.mark(_HAND_OVER, state.info.running & (state.size > most_free))

@@ -1,5 +1,7 @@
 """Block SMO: pair steps on a block of the worst violators, then one product for all residuals."""
 
+import os
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -13,8 +15,7 @@ from jaxreg.kernels.product import sparse_product
 from jaxreg.solvers.svr import dual, pairs
 from jaxreg.solvers.svr.dual import Problem
 
-import os
-_SHARE = float(os.getenv("SH",.1))
+_SHARE = float(os.getenv("SH", 0.1))
 
 
 class State(dual.State):
@@ -27,7 +28,7 @@ class State(dual.State):
 
 
 def block_size(n: int) -> int:
-    most = int(os.getenv("Q",512)) if on_cpu() else 1024
+    most = int(os.getenv("Q", 512)) if on_cpu() else 1024
     return n if n <= 1.5 * most else most
 
 

@@ -68,7 +68,9 @@ def _classify(p: Problem, a: Array, residual: Array, info: FitInfo) -> tuple[Sol
     side = (residual > upper).astype(a.dtype) - (residual < lower).astype(a.dtype)
     sign = jnp.where(p.bound > 0, jnp.sign(a), side)
     groups = jnp.where(split, jnp.stack([sign > 0, sign < 0]), groups)
-    return (jnp.where(free, a, 0), level), ActiveSet(info, residual, sign, free, groups, split, ends, signs)
+    return (jnp.where(free, a, 0), level), ActiveSet(
+        info, residual, sign, free, groups, split, ends, signs
+    )
 
 
 def _solve(p: Problem) -> tuple[Solution, ActiveSet]:

@@ -1,0 +1,1 @@
+"""Seeded studies on the public API. Run `python -m experiments --help`."""

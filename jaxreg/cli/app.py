@@ -1,0 +1,197 @@
+"""The commands and their options."""
+
+import contextlib
+import functools
+import gc
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxreg
+from jaxreg.cli import compare as comparison
+from jaxreg.cli import terminal
+from jaxreg.cli.describe import describe as describe_table
+from jaxreg.cli.recipes import RECIPES, recipe_named
+from jaxreg.cli.runtime import Device, running_on
+from jaxreg.cli.settings import model_settings, read_options
+from jaxreg.cli.show import listed_settings
+from jaxreg.cli.show import show as show_model
+from jaxreg.cli.training import Trainer
+from jaxreg.io import Layout, TableModel, atomic_write
+from jaxreg.io.cells import require_columns
+from jaxreg.selection.folds import make_folds
+
+app = typer.Typer(
+    help="Regression on tables, on a GPU where there is one.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Option = typer.Option
+Data = Annotated[str, typer.Argument(help="A CSV, TSV or ARFF file (gzipped too), or auto-mpg.")]
+ModelFile = Annotated[Path, typer.Argument(help="A file that `jaxreg fit` wrote.")]
+Target = Annotated[str | None, Option(help="The column to predict; by default the last.")]
+Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the folds and the random models.")]
+OnDevice = Annotated[Device, Option(help="auto takes a GPU if there is one.")]
+Read = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="How to read the file, such as decimal=, or missing=-999."),
+]
+Drop = Annotated[list[str] | None, Option(help="A column to leave out.")]
+Keep = Annotated[list[str] | None, Option(help="A column to use that looks like an identifier.")]
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Register a command whose warnings and user errors are each one message on stderr."""
+
+    @functools.wraps(function)
+    def run(**arguments: Any) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", jaxreg.JaxregWarning)
+            warnings.showwarning = lambda message, *_, **__: terminal.tell(f"warning: {message}")
+            try:
+                function(**arguments)
+            except BrokenPipeError:
+                raise  # typer ends quietly
+            except (ValueError, OSError, MemoryError, jaxreg.FitError) as error:
+                named = isinstance(error, OSError) and error.filename
+                cause = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[attr-defined]
+                terminal.tell(f"error: {cause}")
+                raise typer.Exit(1) from None
+
+    return app.command()(run)
+
+
+def _training_rows(data: str, target: str | None, read: Any, drop: Any, keep: Any) -> Any:
+    table = jaxreg.read_table(data, **read_options(read or ()))
+    layout = Layout.infer(table, target, keep=keep or (), drop=drop or ())
+    return layout.labelled(table), layout
+
+
+def _check_output(output: Path, *inputs: str | Path) -> None:
+    """Refuse before the work starts, not after it."""
+    if output.is_dir() or not output.resolve().parent.is_dir():
+        fault = "is a folder" if output.is_dir() else "is in a folder that does not exist"
+        raise ValueError(f"The output {output} {fault}.")
+    if output.is_file() and any(os.path.isfile(p) and output.samefile(p) for p in inputs):
+        raise ValueError(f"The output {output} is also an input. Choose another name.")
+
+
+@command
+def compare(
+    data: Data,
+    target: Target = None,
+    models: Annotated[str, Option(help="Names, separated by commas.")] = ", ".join(RECIPES),
+    folds: Annotated[int, Option(min=2)] = 5,
+    seed: Seed = 0,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    device: OnDevice = Device.auto,
+    read: Read = None,
+    drop: Drop = None,
+    keep: Keep = None,
+) -> None:
+    """Cross-validate models on the same folds, and rank them."""
+    names = list(dict.fromkeys(name.strip() for name in models.strip(", ").split(",")))
+    for name in names:
+        recipe_named(name)
+    results: list[comparison.Result] = []
+    with running_on(device) as used:
+        rows, layout = _training_rows(data, target, read, drop, keep)
+        splits = make_folds(jaxreg.KFold(folds, seed=seed), len(rows))
+        with contextlib.suppress(KeyboardInterrupt):
+            for name in names:
+                results.append(comparison.evaluate(name, rows, layout, splits, seed))
+    about = {"target": layout.target, "rows": len(rows), "inputs": len(layout.columns)}
+    about |= {"folds": folds, "seed": seed, "device": used}
+    print(comparison.render(results, about, as_json))
+    if len(results) < len(names):
+        terminal.tell(f"Interrupted after {len(results)} of {len(names)} models.")
+        raise typer.Exit(130)
+    if all(result["status"] == "failed" for result in results):
+        raise ValueError("Every model failed.")
+
+
+@command
+def fit(
+    data: Data,
+    model: Annotated[str, Option(help=", ".join(RECIPES))],
+    output: Annotated[Path, Option("-o", "--output", help="The model file to write.")],
+    target: Target = None,
+    settings: Annotated[
+        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Fix one of its settings.")
+    ] = None,
+    seed: Seed = 0,
+    device: OnDevice = Device.auto,
+    read: Read = None,
+    drop: Drop = None,
+    keep: Keep = None,
+) -> None:
+    """Tune what is not set, fit all rows, and save the model."""
+    recipe_named(model)
+    _check_output(output, data)
+    given = model_settings(settings or ())
+    with running_on(device) as used:
+        rows, layout = _training_rows(data, target, read, drop, keep)
+        with terminal.progress_bar(f"Fitting {model} on {used}") as progress:
+            trainer = Trainer(model, layout, seed, given, progress=progress)
+            trained = trainer.train(rows)
+        jaxreg.save(trained, output)
+        facts = [f"{len(rows):,} rows", f"size {int(trained.fitted.size):,}", *trainer.notes]
+    facts += [listed_settings(trained.settings)] if trained.settings else []
+    print(terminal.printable(f"Saved {output}: {model} for {layout.target}; {'; '.join(facts)}"))
+
+
+@command
+def predict(
+    model: ModelFile,
+    data: Data,
+    output: Annotated[Path | None, Option("-o", "--output", help="By default, stdout.")] = None,
+    device: OnDevice = Device.auto,
+    read: Read = None,
+) -> None:
+    """Write a CSV row for each row: prediction, and std where the model has one."""
+    if output:
+        _check_output(output, data, model)
+    with running_on(device) as used:
+        trained = jaxreg.load(model)
+        if not isinstance(trained, TableModel):
+            raise ValueError(f"{model} holds a model of arrays, with no column names to match.")
+        result = trained.predict_table(data, **read_options(read or ()))
+    with atomic_write(output, "w") if output else contextlib.nullcontext(sys.stdout) as file:
+        result.to_csv(file, index=False, lineterminator="\n")
+    terminal.tell(f"Predicted {len(result):,} rows on {used}")
+
+
+@command
+def describe(
+    data: Data, target: Target = None, device: OnDevice = Device.auto, read: Read = None
+) -> None:
+    """List the columns with their types, missing cells and correlations."""
+    table = jaxreg.read_table(data, **read_options(read or ()))
+    target = table.columns[-1] if target is None else target
+    require_columns([target], list(table.columns))
+    with running_on(device):
+        print(describe_table(table, target))
+
+
+@command
+def show(
+    model: ModelFile,
+    everything: Annotated[bool, Option("--all", help="List every vector.")] = False,
+    device: OnDevice = Device.auto,
+) -> None:
+    """Print a model's equation, tree or vectors."""
+    with running_on(device):
+        print(show_model(jaxreg.load(model), everything))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    gc.set_threshold(50_000, 50, 100)  # tracing makes many objects and few cycles
+    app(arguments, prog_name="jaxreg")

@@ -1,0 +1,64 @@
+"""The name=value pairs of `--set` and `--read`."""
+
+import ast
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from jaxreg import kernels
+from jaxreg.io import read_table
+
+_WORDS = {"true": True, "false": False, "none": None}
+_KERNELS = {
+    "rbf": kernels.RBF,
+    "matern": kernels.Matern,
+    "laplacian": kernels.Laplacian,
+    "rational-quadratic": kernels.RationalQuadratic,
+    "periodic": kernels.Periodic,
+    "linear": kernels.Linear,
+    "polynomial": kernels.Polynomial,
+    "poly": kernels.Polynomial,
+}
+
+
+def _pairs(texts: Sequence[str], option: str) -> list[tuple[str, str]]:
+    for text in texts:
+        if "=" not in text:
+            raise ValueError(f"{option} takes name=value; got {text!r}.")
+    return [(name.strip(), value) for name, _, value in (text.partition("=") for text in texts)]
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return _WORDS.get(text.lower(), text)
+
+
+def model_settings(texts: Sequence[str]) -> dict[str, Any]:
+    settings = {name: _literal(value) for name, value in _pairs(texts, "--set")}
+    if "kernel" in settings:
+        name = str(settings["kernel"]).lower()
+        if name not in _KERNELS:
+            raise ValueError(f"Unknown kernel {name!r}. The kernels are {', '.join(_KERNELS)}.")
+        settings["kernel"] = _KERNELS[name]()
+    return settings
+
+
+def read_options(texts: Sequence[str]) -> dict[str, Any]:
+    known = list(inspect.signature(read_table).parameters)[1:]
+    options: dict[str, Any] = {}
+    for name, text in _pairs(texts, "--read"):
+        value = _literal(text)
+        if name not in known:
+            raise ValueError(f"--read has no option {name!r}; it has {', '.join(known)}.")
+        if name in ("columns", "categorical", "missing"):
+            options.setdefault(name, []).extend(map(str, value) if type(value) is list else [text])
+        elif name in ("header_line", "dayfirst"):
+            if not isinstance(value, int):
+                wanted = "true or false" if name == "dayfirst" else "a line number"
+                raise ValueError(f"--read {name} must be {wanted}; got {text!r}.")
+            options[name] = value
+        else:
+            options[name] = (value if isinstance(value, str) else text).replace("\\t", "\t")
+    return options

@@ -1,0 +1,52 @@
+"""Results to stdout, the rest to stderr. Users' text is never markup or control codes."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+
+def printable(text: Any) -> str:
+    """`text` on one line, with any control character spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def tell(message: str) -> None:
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+def number(value: Any, digits: int = 4) -> str:
+    """A number to so many significant digits, with no exponent for everyday sizes."""
+    if value is None or value != value:
+        return ""
+    return f"{value:.0f}" if 10**digits <= abs(value) + 0.5 < 1e12 else f"{value:.{digits}g}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[Any]], left: Sequence[int] = (0,)) -> str:
+    """Aligned columns that are never cut or wrapped. Those not in `left` align right."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def aligned(i: int, cell: str) -> str:
+        padding = " " * (widths[i] - cell_len(cell))
+        return cell + padding if i in left else padding + cell
+
+    return "\n".join("  ".join(aligned(*cell) for cell in enumerate(row)).rstrip() for row in cells)
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal. In a log, only the label."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        tell(label)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

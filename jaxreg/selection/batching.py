@@ -1,0 +1,91 @@
+"""Running many fits of one shape: together under `vmap` where that pays, within the budget."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxreg.core import memory
+from jaxreg.core.errors import quietly
+from jaxreg.core.tracing import is_traced
+
+Task = Callable[[Any, Any], Any]
+"""`task(shared, item)`, a module-level function, so that its compiled code is reused."""
+Progress = Callable[[int, int], None]
+"""Called with the number of tasks that are done, and their total."""
+
+_CPU_BATCH_BYTES = 32e6
+_WORTH_COMPILING = 256
+"""With fewer small fits than this, a CPU runs them all sooner than it compiles their batch."""
+
+
+def _largest_array(jaxpr: Any) -> int:
+    sizes = [0]
+    for equation in jaxpr.eqns:
+        for aval in (variable.aval for variable in equation.outvars):
+            sizes.append(math.prod(getattr(aval, "shape", ())))
+        for part in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(part, "eqns"):
+                sizes.append(_largest_array(part))
+    return max(sizes)
+
+
+def _affordable(task: Task, shared: Any, item: Any) -> int:
+    """How many tasks fit at once, if each holds four float64 arrays the size of its largest."""
+    needed = 32 * _largest_array(eqx.filter_make_jaxpr(task)(shared, item)[0])
+    allowed = min(memory.budget(), _CPU_BATCH_BYTES) if memory.on_cpu() else memory.budget()
+    return max(1, int(allowed // max(needed, 1)))
+
+
+@eqx.filter_jit
+def _mapped(task: Task, shared: Any, items: Any, size: int) -> Any:
+    return lax.map(lambda item: task(shared, item), items, batch_size=size if size > 1 else None)
+
+
+def run(
+    task: Task,
+    shared: Any,
+    items: Any,
+    *,
+    batch_size: int | None = None,
+    direct: bool = False,
+    progress: Progress | None = None,
+) -> Any:
+    """The stacked results of `task` for each slice of `items`. Fits neither warn nor raise.
+
+    A batch runs as long as its slowest member, so a CPU batches only `direct` solvers and very many
+    small fits. `batch_size=1` runs tasks one by one, and they then need not be traceable.
+    """
+    count = len(jax.tree.leaves(items)[0])
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
+
+    def take(index: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf[index], items)
+
+    traced = any(map(is_traced, jax.tree.leaves((shared, items, jnp.zeros(())))))
+    with quietly():
+        if batch_size is None:
+            batches = direct or count >= _WORTH_COMPILING or not memory.on_cpu()
+            batch_size = _affordable(task, shared, take(0)) if batches else 1
+        # Equal batches, so that all of them run the same compiled code.
+        size = math.ceil(count / math.ceil(count / batch_size))
+        if traced:
+            padded = np.minimum(np.arange(count + -count % size), count - 1)
+            return jax.tree.map(lambda x: x[:count], _mapped(task, shared, take(padded), size))
+        parts = []
+        for first in range(0, count, size):
+            if size == 1:
+                part = jax.tree.map(lambda x: np.asarray(x)[None], task(shared, take(first)))
+            else:
+                index = np.minimum(np.arange(first, first + size), count - 1)
+                part = jax.device_get(_mapped(task, shared, take(index), size))
+            parts.append(part)
+            if progress:
+                progress(min(first + size, count), count)
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)

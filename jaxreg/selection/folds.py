@@ -1,0 +1,143 @@
+"""Ways to split rows into folds, and the padded index arrays that every fold then shares."""
+
+import dataclasses
+from collections.abc import Iterator
+from numbers import Integral
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Bool, Int
+
+Split = tuple[np.ndarray, np.ndarray]
+"""The numbers of a fold's training rows and of its test rows."""
+
+
+def _require_count(n_folds: int, available: int, what: str) -> None:
+    if not isinstance(n_folds, Integral) or n_folds < 2:
+        raise ValueError(f"The number of folds must be an integer of at least 2; got {n_folds!r}.")
+    if n_folds > available:
+        raise ValueError(f"Cannot make {n_folds} folds from {available} {what}.")
+
+
+def _by_label(labels: np.ndarray) -> Iterator[Split]:
+    for label in np.unique(labels):
+        yield np.flatnonzero(labels != label), np.flatnonzero(labels == label)
+
+
+@dataclasses.dataclass(frozen=True)
+class KFold:
+    """Folds of equal size, drawn anew for each of `repeats`, or in row order without `shuffle`."""
+
+    n_folds: int = 5
+    repeats: int = 1
+    shuffle: bool = True
+    seed: int = 0
+
+    def splits(self, n: int) -> Iterator[Split]:
+        _require_count(self.n_folds, n, "sample" if n == 1 else "rows")
+        rng = np.random.default_rng(self.seed)
+        labels = np.sort(np.arange(n) % self.n_folds)
+        for _ in range(self.repeats):
+            yield from _by_label(rng.permutation(labels) if self.shuffle else labels)
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupFolds:
+    """Folds of about equal size that keep together the rows with the same label in `groups`."""
+
+    groups: Any
+    n_folds: int = 5
+
+    def splits(self, n: int) -> Iterator[Split]:
+        if np.shape(self.groups) != (n,):
+            raise ValueError(f"groups must have shape ({n},); got {np.shape(self.groups)}.")
+        _, group, counts = np.unique(self.groups, return_inverse=True, return_counts=True)
+        _require_count(self.n_folds, len(counts), "groups")
+        fold, sizes = np.empty(len(counts), int), np.zeros(self.n_folds, int)
+        for g in np.argsort(-counts, stable=True):
+            fold[g] = sizes.argmin()
+            sizes[fold[g]] += counts[g]
+        return _by_label(fold[group])
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeFolds:
+    """For rows in time order: each fold tests on a block, and trains on what ends `gap` before."""
+
+    n_folds: int = 5
+    gap: int = 0
+
+    def splits(self, n: int) -> Iterator[Split]:
+        _require_count(self.n_folds, n - 1, "rows after the first")
+        if self.gap < 0:
+            raise ValueError(f"gap must not be negative; got {self.gap}.")
+        size = n // (self.n_folds + 1)
+        for first in range(n - self.n_folds * size, n, size):
+            yield np.arange(first - self.gap), np.arange(first, first + size)
+
+
+class Folds(eqx.Module):
+    """Row numbers, padded to one length. A pad repeats a row of its own side, and is not `real`."""
+
+    train: Int[np.ndarray, "k m"]
+    train_real: Bool[np.ndarray, "k m"]
+    test: Int[np.ndarray, "k t"]
+    test_real: Bool[np.ndarray, "k t"]
+
+    def __len__(self) -> int:
+        return len(self.train)
+
+
+def _splits(cv: Any, n: int) -> list[Split]:
+    if isinstance(cv, Integral):
+        cv = KFold(int(cv))
+    if hasattr(cv, "splits"):
+        return list(cv.splits(n))
+    if hasattr(cv, "get_n_splits"):  # one of scikit-learn's
+        return list(cv.split(np.empty((n, 1))))
+    items = list(cv) if np.iterable(cv) and not isinstance(cv, str) else []
+    if len(items) == n and np.ndim(items[0][0] if np.iterable(items[0]) else items[0]) == 0:
+        return list(_by_label(np.asarray(items)))
+    if not items or not all(np.iterable(item) and len(item) == 2 for item in items):
+        raise ValueError(
+            "cv must be a number of folds, a splitter such as KFold, a fold label for each of the "
+            f"{n} rows, or a list of (train, test) pairs of row numbers."
+        )
+    return items
+
+
+def _row_numbers(rows: Any, n: int, name: str) -> np.ndarray:
+    rows = np.asarray(rows)
+    rows = np.flatnonzero(rows) if rows.dtype == bool and rows.shape == (n,) else rows
+    if rows.size == 0:
+        raise ValueError(f"{name} has no rows.")
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or rows.min() < 0 or rows.max() >= n:
+        raise ValueError(f"{name} must hold row numbers from 0 to {n - 1}.")
+    return rows
+
+
+def _stack(sides: list[np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.stack([np.pad(side, (0, length - len(side)), "edge") for side in sides])
+    return rows.astype(np.int32), np.arange(length) < np.array([[len(side)] for side in sides])
+
+
+def make_folds(cv: Any, n: int) -> Folds:
+    """The folds that `cv` describes for n rows."""
+    if isinstance(cv, Folds):
+        return cv
+    trains, tests = [], []
+    for k, (train, test) in enumerate(_splits(cv, n)):
+        trains.append(_row_numbers(train, n, f"The training side of fold {k}"))
+        tests.append(_row_numbers(test, n, f"The test side of fold {k}"))
+        if shared := np.intersect1d(trains[-1], tests[-1])[:1].tolist():
+            raise ValueError(f"Fold {k} both trains and tests on row {shared[0]}.")
+    if not trains:
+        raise ValueError("cv gives no folds.")
+
+    def length(sides: list[np.ndarray]) -> int:
+        # A small table's folds take its own shape, so they and the refit share one compilation.
+        longest = max(map(len, sides))
+        return max(n, longest) if n <= 512 else longest + -longest % 16
+
+    return Folds(*_stack(trains, length(trains)), *_stack(tests, length(tests)))

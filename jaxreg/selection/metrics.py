@@ -1,0 +1,102 @@
+"""Weighted, differentiable scores of predictions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxreg.core.checks import as_float
+from jaxreg.core.linalg import safe_divide, safe_sqrt, weighted_mean, weighted_variance
+
+
+def _arrays(y: Any, prediction: Any, sample_weight: Any) -> tuple[Array, Array, Array]:
+    """Targets and predictions with a column for each target, and the weights."""
+    y, prediction = as_float(y, "y"), as_float(prediction, "prediction")
+    w = jnp.ones(len(y), y.dtype) if sample_weight is None else as_float(sample_weight, "weights")
+    if y.size != prediction.size or not len(y) == len(prediction) == w.size or w.ndim != 1:
+        raise ValueError(
+            f"The shapes differ: y {y.shape}, prediction {prediction.shape}, weights {w.shape}."
+        )
+    return y.reshape(len(y), -1), prediction.reshape(len(y), -1), w
+
+
+def _mean(values: Array, w: Array) -> Array:
+    """The mean over rows and targets. A row of weight 0 does not count, whatever it holds."""
+    values = values.reshape(len(w), -1).mean(axis=1)
+    return jnp.sum(w * jnp.where((w == 0) & ~jnp.isfinite(values), 0, values)) / jnp.sum(w)
+
+
+def mse(y: Any, prediction: Any, sample_weight: Any = None) -> Float[Array, ""]:
+    """Mean squared error."""
+    y, prediction, w = _arrays(y, prediction, sample_weight)
+    return _mean((y - prediction) ** 2, w)
+
+
+def rmse(y: Any, prediction: Any, sample_weight: Any = None) -> Float[Array, ""]:
+    """Root mean squared error."""
+    return safe_sqrt(mse(y, prediction, sample_weight))
+
+
+def mae(y: Any, prediction: Any, sample_weight: Any = None) -> Float[Array, ""]:
+    """Mean absolute error."""
+    y, prediction, w = _arrays(y, prediction, sample_weight)
+    return _mean(jnp.abs(y - prediction), w)
+
+
+def r2(y: Any, prediction: Any, sample_weight: Any = None) -> Float[Array, ""]:
+    """The share of variance explained. For a constant target it is 1 if met exactly, else 0."""
+    y, prediction, w = _arrays(y, prediction, sample_weight)
+    error = jnp.sum(w[:, None] * (y - prediction) ** 2, axis=0) / jnp.sum(w)
+    variance = weighted_variance(y, w)
+    return jnp.mean(1 - jnp.where(variance == 0, jnp.sign(error), safe_divide(error, variance)))
+
+
+def correlation(y: Any, prediction: Any, sample_weight: Any = None) -> Float[Array, ""]:
+    """Pearson's correlation of predictions with targets. A constant on either side scores 0."""
+    y, prediction, w = _arrays(y, prediction, sample_weight)
+    a, b = (v - weighted_mean(v, w)[None] for v in (y, prediction))
+    spread = safe_sqrt(weighted_variance(y, w)) * safe_sqrt(weighted_variance(prediction, w))
+    return _mean(safe_divide(a * b, spread[None]), w)
+
+
+def log_density(y: Any, prediction: Any, std: Any, sample_weight: Any = None) -> Float[Array, ""]:
+    """The mean log density of the targets under normal predictions."""
+    y, prediction, w = _arrays(y, prediction, sample_weight)
+    std = as_float(std, "std").reshape(y.shape)
+    return -_mean(((y - prediction) / std) ** 2 / 2 + jnp.log(std * math.sqrt(2 * math.pi)), w)
+
+
+Metric = str | Callable[[Array, Array, Array], Array]
+"""A name, or a loss `f(y, prediction, weights)`."""
+_PLAIN = {f.__name__: f for f in (mse, rmse, mae, r2, correlation)}
+_NAMES = (*_PLAIN, "deviance", "log_density")
+
+
+def name_of(metric: Metric) -> str:
+    if callable(metric):
+        return getattr(metric, "__name__", "loss")
+    if metric not in _NAMES:
+        raise ValueError(f"Unknown metric {metric!r}. Use {', '.join(_NAMES)}, or a function.")
+    return metric
+
+
+def sign_of(metric: Metric) -> int:
+    """What to multiply a metric by to make it a loss."""
+    return -1 if metric in ("r2", "correlation", "log_density", r2, correlation) else 1
+
+
+def score(
+    metric: Metric, fitted: Any, X: Array, y: Array, prediction: Array, w: Array, **per_row: Any
+) -> Array:
+    """A metric of the predictions that `fitted` made for X."""
+    if metric == "log_density":
+        if not hasattr(fitted, "predict_std"):
+            raise ValueError("log_density needs a model with predict_std, such as GaussianProcess.")
+        return log_density(y, prediction, fitted.predict_std(X), w)
+    if metric == "deviance":
+        if hasattr(fitted, "unit_deviance"):
+            return _mean(fitted.unit_deviance(X, y, **per_row), w)
+        return mse(y, prediction, w)  # the normal family's
+    return (metric if callable(metric) else _PLAIN[metric])(y, prediction, w)

@@ -1,0 +1,165 @@
+"""The rows, folds and preprocessing that cross-validation, searching and tuning all work on."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxreg.core import checks
+from jaxreg.core.base import Fitted
+from jaxreg.core.checks import Data
+from jaxreg.core.linalg import safe_sqrt, weighted_mean, weighted_variance
+from jaxreg.core.tracing import is_traced
+from jaxreg.kernels import default_kernel
+from jaxreg.selection.folds import Folds, make_folds
+
+Preprocess = Callable[[Array, Array], Callable[[Array], Array]]
+"""`preprocess(X, weights)` learns from training rows, and returns the map to apply to any rows."""
+
+
+class Standardizer(eqx.Module):
+    """(X - mean) / scale."""
+
+    mean: Float[Array, " d"]
+    scale: Float[Array, " d"]
+
+    def __call__(self, X: Array) -> Array:
+        return (X - self.mean[None]) / self.scale[None]
+
+
+@jax.jit
+def standardize(X: Float[Array, "n d"], weights: Float[Array, " n"]) -> Standardizer:
+    """Preprocessing that gives each feature mean 0 and, unless it is constant, variance 1."""
+    scale = safe_sqrt(weighted_variance(X, weights))
+    return Standardizer(weighted_mean(X, weights), jnp.where(scale > 0, scale, 1))
+
+
+class PreprocessedFit(Fitted):
+    """A `fitted` model behind the `transform` that was learned with it."""
+
+    transform: Any
+    fitted: Any
+    n_inputs: int = eqx.field(static=True)
+
+    allow_missing: ClassVar[bool] = True  # the inner fit decides
+
+    def _predict(self, X: Array) -> Array:
+        return self.fitted.predict(self.transform(X))
+
+    def predict(self, X: Any, **options: Any) -> Array:
+        """Predict a batch of rows."""
+        return self.fitted.predict(self._rows(X), **options)
+
+    def predict_std(self, X: Any, **options: Any) -> Array:
+        """The inner fit's `predict_std`, where it has one."""
+        return self.fitted.predict_std(self._rows(X), **options)
+
+    def _rows(self, X: Any) -> Array:
+        return self.transform(checks.as_rows(X, self.n_inputs))
+
+    @property
+    def n_features(self) -> int:
+        return self.n_inputs
+
+    @property
+    def size(self) -> Array:
+        return self.fitted.size
+
+
+class Side(eqx.Module):
+    """The training or the test rows of one fold, with what else `fit` takes for each row."""
+
+    data: Data
+    per_row: dict[str, Array]
+
+
+@eqx.filter_jit
+def _sides(whole: Side, folds: Folds, k: Array) -> tuple[Side, Side]:
+    def take(rows: Array, real: Array) -> Side:
+        side = jax.tree.map(lambda array: array[rows], whole)
+        return eqx.tree_at(lambda s: s.data.w, side, side.data.w * real)
+
+    return take(folds.train[k], folds.train_real[k]), take(folds.test[k], folds.test_real[k])
+
+
+class Study(eqx.Module):
+    whole: Side
+    folds: Folds
+    preprocess: Preprocess | None
+    key: PRNGKeyArray
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        cv: Any,
+        preprocess: Preprocess | None,
+        offset: Any,
+        key: PRNGKeyArray | None,
+    ) -> "Study":
+        """Check everything that would otherwise fail once for each fold."""
+        if isinstance(model, type) or not hasattr(model, "fit"):
+            raise ValueError(f"model must be an unfitted model, such as Ridge(); got {model!r}.")
+        data = checks.as_data(X, y, sample_weight, many_targets=model.many_targets)
+        checks.explain(data, allow_missing=model.allow_missing or preprocess is not None)
+        n, per_row = len(data.y), {}
+        if offset is not None:
+            per_row["offset"] = checks.as_float(offset, "offset", data.y.dtype)
+            if per_row["offset"].shape != (n,):
+                raise ValueError(f"offset must have shape ({n},); got {per_row['offset'].shape}.")
+            checks.refuse_non_finite(per_row["offset"], "offset")
+        if np.ndim(getattr(model, "noise", None)):
+            raise ValueError("Folds cannot split a noise for each row. Give sample_weight instead.")
+        folds = make_folds(cv, n)
+        if not is_traced(data.w):
+            w = np.asarray(data.w)
+            for name, rows in (("training", folds.train), ("test", folds.test)):
+                if not (present := (w[rows] > 0).any(axis=1)).all():
+                    raise ValueError(f"Every {name} row of fold {present.argmin()} has weight 0.")
+        return cls(
+            Side(data, per_row), folds, preprocess, jax.random.key(0) if key is None else key
+        )
+
+    def fold(self, k: Array) -> tuple[Side, Side]:
+        """Fold k's training and test rows, preprocessed as its training rows alone dictate."""
+        train, test = _sides(self.whole, self.folds, k)
+        if self.preprocess is None:
+            return train, test
+        transform = self.preprocess(train.data.X, train.data.w)
+        train, test = (
+            eqx.tree_at(lambda s: s.data.X, s, transform(s.data.X)) for s in (train, test)
+        )
+        return train, test
+
+    def fit(self, model: Any, side: Side) -> Any:
+        return model.fit(side.data.X, side.data.y, side.data.w, self.key, **side.per_row)
+
+    def prepared(self) -> tuple[Any, Side]:
+        """The transform that all rows give, or None, and those rows after it."""
+        if self.preprocess is None:
+            return None, self.whole
+        transform = self.preprocess(self.whole.data.X, self.whole.data.w)
+        return transform, eqx.tree_at(lambda s: s.data.X, self.whole, transform(self.whole.data.X))
+
+    def refit(self, model: Any) -> Any:
+        """Fit on all rows. The result takes rows as they were before preprocessing."""
+        transform, side = self.prepared()
+        fitted = self.fit(model, side)
+        if transform is None:
+            return fitted
+        return PreprocessedFit(transform, fitted, self.whole.data.X.shape[1], info=fitted.info)
+
+    def with_kernel(self, model: Any) -> Any:
+        """`model` with its default kernel spelt out, so that the kernel's settings have names."""
+        if getattr(model, "kernel", False) is not None:
+            return model
+        data = self.prepared()[1].data
+        return dataclasses.replace(model, kernel=default_kernel(data.X, data.w))

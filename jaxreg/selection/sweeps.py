@@ -1,0 +1,123 @@
+"""Fits that differ in one hyperparameter and can share their work."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxreg.core import memory
+from jaxreg.core.checks import Data
+from jaxreg.core.hyper import cast
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import matmul
+from jaxreg.core.tracing import is_traced
+from jaxreg.models.kernel_ridge import KernelRidge
+from jaxreg.models.lasso import ElasticNet, Lasso, alpha_by_feature
+from jaxreg.models.linear import Ridge
+from jaxreg.models.predictors import kernel_or_default
+from jaxreg.models.svr import SVR, NuSVR, fit_support_vectors
+from jaxreg.solvers import kernel_path, lasso, lasso_path, leave_one_out
+from jaxreg.solvers.driver import step_limit
+
+
+class Sweep(NamedTuple):
+    along: str
+    predict: Callable[[Any, Array, Data, Array], tuple[Array, FitInfo]]
+    """From a model, rising positive values, training data and test rows: stacked results."""
+    direct: bool = False
+
+
+def _direct(predictions: Array) -> tuple[Array, FitInfo]:
+    finite = jnp.isfinite(predictions).all(axis=1)
+    status = jnp.where(finite, Status.CONVERGED, Status.NOT_FINITE)
+    return predictions, FitInfo.of(status, jnp.ones_like(status), jnp.zeros_like(predictions[:, 0]))
+
+
+@eqx.filter_jit
+def _linear(coef: Array, intercept: Array, X: Array) -> Array:
+    return matmul(coef, X.T) + intercept[:, None]
+
+
+@eqx.filter_jit
+def _ridge(model: Ridge, alphas: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+    path = leave_one_out.ridge_path(data.X, data.y, data.w, alphas, model.fit_intercept)
+    return _direct(_linear(*path, X))
+
+
+def require_kernel_memory(X: Array) -> None:
+    needed = 4 * len(X) ** 2 * X.dtype.itemsize
+    memory.require(needed, f"Choosing kernel ridge's alpha on {len(X):,} rows", "Use fewer rows.")
+
+
+@eqx.filter_jit
+def _kernel_ridge(model: KernelRidge, alphas: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+    require_kernel_memory(data.X)
+    kernel = cast(kernel_or_default(model.kernel, data.X, data.w), X.dtype)
+    K, rows = kernel.tile(data.X, data.X), jnp.arange(len(data.X))[None]
+    coef, b = kernel_path.solve(K, data.y[:, None], rows, data.w[None], alphas, model.fit_intercept)
+    return _direct(kernel.matvec(X, data.X, coef[0, :, 0].T).T + b[0])
+
+
+def solve_path(
+    model: Any, l1_ratio: Any, alphas: Array, data: Data
+) -> tuple[Array, Array, FitInfo]:
+    """The elastic net at each alpha, with `model`'s other settings."""
+    dtype = data.X.dtype
+    factor = alpha_by_feature(1.0, model.penalty_factor, data.X.shape[1]).astype(dtype)
+    l1_ratio = jnp.asarray(l1_ratio, dtype)
+    problem = lasso.Problem(
+        data.X,
+        data.y,
+        data.w,
+        l1=factor * l1_ratio,
+        l2=factor * (1 - l1_ratio),
+        tol=jnp.asarray(lasso.default_tol(dtype) if model.tol is None else model.tol, dtype),
+        max_iter=step_limit(model.max_iter),
+        fit_intercept=model.fit_intercept,
+        positive=model.positive,
+    )
+    return lasso_path.solve(problem, alphas)
+
+
+def _elastic_net(model: Any, alphas: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+    coef, intercept, info = solve_path(model, getattr(model, "l1_ratio", 1.0), alphas, data)
+    return _linear(coef, intercept, X), info
+
+
+@eqx.filter_jit
+def _duals_per_C(rows: Array, coef: Array, C: Array, like: Array) -> Array:
+    duals = jnp.zeros_like(like).at[rows].set(coef / C)
+    return jnp.where(jnp.isfinite(duals).all(), duals, 0)
+
+
+def _support_vectors(model: Any, Cs: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+    """Each fit starts from the one before, scaled to the new bounds, which keeps it feasible."""
+    model = cast(model, X.dtype)
+
+    def fit(previous: Array, C: Array) -> tuple[Array, tuple[Array, FitInfo]]:
+        fitted = fit_support_vectors(dataclasses.replace(model, C=C), data, previous * C)
+        return _duals_per_C(fitted.rows, fitted.coef, C, data.y), (fitted.predict(X), fitted.info)
+
+    previous = jnp.zeros_like(data.y)
+    if is_traced(previous):
+        return lax.scan(fit, previous, Cs)[1]
+    results = []
+    for C in Cs:
+        previous, result = fit(previous, C)
+        results.append(result)
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *results)
+
+
+SWEEPS = {
+    Ridge: Sweep("alpha", _ridge, direct=True),
+    KernelRidge: Sweep("alpha", _kernel_ridge),
+    Lasso: Sweep("alpha", _elastic_net),
+    ElasticNet: Sweep("alpha", _elastic_net),
+    SVR: Sweep("C", _support_vectors),
+    NuSVR: Sweep("C", _support_vectors),
+}

@@ -1,0 +1,113 @@
+"""The layers, importing, settings, and the linear algebra that the solvers share."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxreg
+from jaxreg.core import linalg
+from jaxreg.core.hyper import replace
+from jaxreg.solvers import active_set
+from tests.support import table
+
+PACKAGE = Path(jaxreg.__file__).parent
+LAYERS = ["core", "kernels", "solvers", "models", "selection", "io", "sklearn", "cli"]
+EDGE_ONLY = {"pandas": ("io", "cli"), "sklearn": ("sklearn",), "typer": ("cli",), "rich": ("cli",)}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_go_downward(layer):
+    for path in (PACKAGE / layer).rglob("*.py"):
+        for name in imports(path):
+            top, _, rest = name.partition(".")
+            assert not name.startswith(("jax._src", "equinox.internal", "scipy", "statsmodels")), (
+                path
+            )
+            assert layer in EDGE_ONLY.get(top, [layer]), (path, name)
+            if top == "jaxreg" and layer not in ("sklearn", "cli"):
+                assert rest.partition(".")[0] in LAYERS[: LAYERS.index(layer) + 1], (path, name)
+
+
+def test_importing_changes_no_setting_and_starts_no_back_end():
+    program = (
+        "import sys, jax; before = dict(jax.config.values); import jaxreg;"
+        "assert before.items() <= jax.config.values.items(); assert 'pandas' not in sys.modules;"
+        "jax.config.update('jax_num_cpu_devices', 3); assert jax.device_count('cpu') == 3"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=PACKAGE.parent).returncode == 0
+
+
+def test_narrowing_that_wipes_out_a_column_warns():
+    X, y, _ = table()
+    X[:, 3] += 1.7e9
+    with jax.enable_x64(False), pytest.warns(jaxreg.DataWarning, match="Column 3 of X") as caught:
+        jax.eval_shape(lambda: jaxreg.Ridge().fit(X, y))
+    assert caught[0].filename == __file__
+
+
+def test_check_raises_under_jit():
+    X, y, w = table()
+    with pytest.warns(jaxreg.ConvergenceWarning):
+        unfinished = jaxreg.Lasso(0.01, tol=0, max_iter=1).fit(X, y, w)
+    checked = eqx.filter_jit(lambda fitted: fitted.check().coef)
+    assert np.isfinite(checked(jaxreg.Lasso(0.01).fit(X, y, w))).all()
+    with pytest.raises(Exception, match="did not converge"):
+        checked(unfinished)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"c": 1}, "no setting 'c'; it has kernel, C"),
+        ({"C": "big"}, "C must be a number"),
+        ({"C": [1, 2]}, "C must be one number"),
+        ({"C": None}, "C must be a number"),
+        ({"tol": -1}, "tol must be zero or positive"),
+        ({"max_iter": 2.5}, "max_iter must be an integer"),
+        ({"solver": "fast"}, "solver must be one of"),
+        ({"kernel.lengthscale": 2}, "explicit kernel"),
+    ],
+)
+def test_bad_settings_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        replace(jaxreg.SVR(), settings)
+
+
+def test_blocked_cholesky_and_its_derivative():
+    rng = np.random.default_rng(0)
+    B = rng.normal(size=(1101, 30))
+    A, change = B @ B.T + np.eye(1101), np.outer(B[:, 0], B[:, 0])
+    both = jax.jit(lambda A: jax.jvp(linalg.cholesky, (A,), (change,)))
+    L, slope = map(np.asarray, both(A))
+    assert_allclose(L, np.linalg.cholesky(A), atol=1e-11)
+    assert_allclose(slope @ L.T + L @ slope.T, change, atol=1e-9)
+    assert_allclose(A @ linalg.cho_solve(L, B[:, 1]), B[:, 1], atol=1e-9)
+    assert np.isnan(np.diagonal(both(A - 2 * np.eye(1101))[0])).any()
+
+
+def test_an_active_set_is_solved_at_every_size(monkeypatch):
+    monkeypatch.setattr(active_set, "_LARGEST_FACTOR", 600)
+    rng = np.random.default_rng(0)
+    B, rhs = rng.normal(size=(700, 10)), rng.normal(size=(700, 2))
+    A = jax.numpy.asarray(B @ B.T + np.eye(700))
+    solve = jax.jit(lambda on: active_set.solve_active(lambda i: A[i][:, i], A.dot, on, rhs))
+    for count in (0, 100, 400, 650):
+        on = rng.permutation(700) < count
+        x = np.asarray(solve(on))
+        assert_allclose((np.asarray(A) @ x)[on], rhs[on], atol=1e-7)
+        assert not x[~on].any()

@@ -1,0 +1,113 @@
+"""The lasso, the elastic net, their path, and the proximal optimiser."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import linear_model
+
+import jaxreg
+from tests.support import D, padded, table
+
+
+def wide(n=100, d=700):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    X[:, 1:] += 0.6 * X[:, :-1]
+    return X + 5, X[:, ::25] @ rng.normal(size=d // 25) + rng.normal(size=n)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_optimality_on_badly_scaled_correlated_columns(seed):
+    rng = np.random.default_rng(seed)
+    X, y, w = table(seed)
+    X = (X + 3 * X[:, :1]) * 10 ** rng.uniform(-3, 3, D) + 100
+    alpha, ratio = 10 ** rng.uniform(-6, 0), rng.choice([0, 0.3, 1])
+    fitted = jaxreg.ElasticNet(alpha, ratio, tol=1e-14).fit(X, y, w)
+    coef, residual = np.asarray(fitted.coef), y - np.asarray(fitted.predict(X))
+    pull = (w * residual) @ (X - X.mean(0)) / w.sum() - alpha * (1 - ratio) * coef
+    excess = np.where(
+        coef == 0, np.abs(pull) - alpha * ratio, np.abs(pull - alpha * ratio * np.sign(coef))
+    )
+    assert np.all(excess < 1e-6 * X.std(0))
+    assert abs(w @ residual) < 1e-7
+
+
+@pytest.mark.parametrize(("alpha", "ratio"), [(0.1, 1.0), (0.5, 0.02)])
+def test_working_sets_find_the_support_of_a_wide_problem(alpha, ratio):
+    X, y = wide()
+    fitted = jaxreg.ElasticNet(alpha, ratio, tol=1e-14).fit(X, y)
+    peer = linear_model.ElasticNet(alpha, l1_ratio=ratio, tol=1e-13, max_iter=100_000).fit(X, y)
+    assert_array_equal(fitted.coef != 0, peer.coef_ != 0)
+    assert_allclose(fitted.coef, peer.coef_, atol=1e-6)
+
+
+def test_the_gap_bounds_what_an_unfinished_fit_has_left():
+    X, y = wide()
+
+    def objective(fitted):
+        return np.mean((y - fitted.predict(X)) ** 2) / 2 + 0.1 * np.abs(fitted.coef).sum()
+
+    with pytest.warns(jaxreg.ConvergenceWarning, match="max_iter"):
+        early = jaxreg.Lasso(0.1, max_iter=30).fit(X, y)
+    left = objective(early) - objective(jaxreg.Lasso(0.1).fit(X, y))
+    assert 0 < left <= early.info.optimality * y.var() / 2
+
+
+def test_tiny_scale():
+    X = np.zeros((3, D))
+    X[:, 0] = [-1e-4, 0, 1e-4]
+    assert_allclose(
+        jaxreg.Lasso(2e-8 / 3).fit(*padded(X, 2 * X[:, 0])).coef, np.eye(D)[0], atol=1e-8
+    )
+
+
+def test_no_penalty_is_least_squares_and_a_large_one_leaves_the_mean():
+    X, y, w = table()
+    assert_allclose(
+        jaxreg.Lasso(0.0).fit(X, y, w).coef, jaxreg.Ridge(0.0).fit(X, y, w).coef, atol=1e-7
+    )
+    flat = jaxreg.Lasso(100.0).fit(X, y, w)
+    assert flat.size == 0
+    assert_allclose(flat.intercept, np.average(y, weights=w))
+
+
+def test_path_in_any_order_agrees_with_scikit_learn():
+    X, y = wide()
+    alphas = np.random.default_rng(0).permutation(np.geomspace(3, 0.1, 7))
+    path = jaxreg.lasso_path(X, y, alphas=alphas, tol=1e-12)
+    for k, alpha in enumerate(alphas):
+        peer = linear_model.Lasso(alpha, tol=1e-13, max_iter=100_000).fit(X, y)
+        assert_allclose(path.coef[:, k], peer.coef_, atol=1e-7)
+        assert_allclose(path.predict(X)[:, k], peer.predict(X), atol=1e-6)
+
+
+def test_default_path_starts_where_the_first_feature_enters_and_is_differentiable():
+    X, y, w = table()
+
+    def total(y):
+        return jaxreg.lasso_path(X, y, w, n_alphas=2, min_ratio=0.99, tol=1e-14).coef[:, 1].sum()
+
+    path = jaxreg.lasso_path(X, y, w, n_alphas=2, min_ratio=0.99)
+    assert (np.abs(path.coef) > 1e-12).sum(axis=0).tolist() == [0, 1]
+    expected = (total(y + 1e-5 * X[:, 1]) - total(y - 1e-5 * X[:, 1])) / 2e-5
+    assert_allclose(jax.jit(jax.grad(total))(y) @ X[:, 1], expected, rtol=1e-5)
+
+
+def test_proximal_gradient_chains_with_optax():
+    target = {"a": jnp.array([3.0, 0.5]), "b": jnp.array(-2.0)}
+    prox = jaxreg.proximal_gradient(0.5, jaxreg.elastic_net_prox(1.0))
+    optimiser = optax.chain(optax.clip(10.0), prox)
+
+    def step(_, carry):
+        updates, state = optimiser.update(
+            jax.tree.map(jnp.subtract, carry[0], target), *carry[::-1]
+        )
+        return optax.apply_updates(carry[0], updates), state
+
+    start = jax.tree.map(lambda x: np.zeros(x.shape), target)
+    answer = jax.lax.fori_loop(0, 100, step, (start, optimiser.init(start)))[1][1].iterate
+    assert_allclose(answer["a"], [2, 0], rtol=1e-9)
+    assert_allclose(answer["b"], -1)

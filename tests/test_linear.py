@@ -1,0 +1,140 @@
+"""Least squares, ridge and Pearson's correlation."""
+
+from fractions import Fraction
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import linear_model
+
+import jaxreg
+from tests.support import D, N, padded, table
+
+
+def exact_least_squares(X, y):
+    """The intercept and coefficients, by elimination in rational arithmetic."""
+    A = np.array([[Fraction(v) for v in row] for row in np.c_[np.ones(len(y)), X, y]])
+    M = A[:, :-1].T @ A
+    for i in range(len(M)):
+        M[i] /= M[i, i]
+        for j in set(range(len(M))) - {i}:
+            M[j] -= M[j, i] * M[i]
+    return M[:, -1].astype(float)
+
+
+def widened(*columns):
+    """A few columns, with constant ones to make up the shared width."""
+    return np.column_stack([*columns, *[np.zeros(len(columns[0]))] * (D - len(columns))])
+
+
+def test_an_ill_conditioned_polynomial_keeps_its_digits():
+    x = np.linspace(-8.8, -3.1, N)
+    X, y = x[:, None] ** np.arange(1, 11), np.sin(x) + 0.01 * table()[1]
+    fitted = jaxreg.LinearRegression().fit(X, y)
+    assert fitted.rank == 10
+    assert_allclose(np.r_[fitted.intercept, fitted.coef], exact_least_squares(X, y), rtol=1e-6)
+
+
+def test_collinear_columns_share_their_coefficient():
+    a = np.arange(6.0)
+    fitted = jaxreg.LinearRegression().fit(*padded(widened(a, a, np.full(6, 0.1)), 3 * a + 1))
+    assert_allclose(fitted.coef, [1.5, 1.5, 0, 0, 0], atol=1e-12)
+    assert_allclose(fitted.intercept, 1)
+    assert fitted.rank == 1
+
+
+def test_a_tiny_column_is_no_constant():
+    y = np.arange(30.0)
+    fitted = jaxreg.LinearRegression().fit(*padded(widened(np.full(30, 0.1), 1e-15 * y), y))
+    assert_allclose(fitted.coef, [0, 1e15, 0, 0, 0], rtol=1e-9)
+
+
+def test_rounding_beside_an_offset_adds_no_rank():
+    X, y, _ = table()
+    X += 1e9
+    X[:, 4] = X[:, 0] + X[:, 1]
+    assert jaxreg.LinearRegression().fit(X, y).rank == 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_rank_deficient_fits_are_the_pseudo_inverse(seed):
+    rng = np.random.default_rng(seed)
+    X, y = (
+        rng.normal(size=(N, 3)) @ rng.normal(size=(3, D)) * 10 ** rng.uniform(-2, 2, D),
+        table()[1],
+    )
+    expected = np.linalg.pinv(X - X.mean(0), rcond=1e-12) @ (y - y.mean())
+    assert_allclose(jaxreg.LinearRegression().fit(X, y).coef, expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1e-9, 3.0])
+def test_wide_ridge_with_many_targets_and_its_derivatives(alpha):
+    rng = np.random.default_rng(0)
+    X, Y, w = rng.normal(size=(8, 20)), rng.normal(size=(8, 2)), rng.uniform(1, 2, 8)
+    peer = linear_model.Ridge(max(alpha, 1e-12), solver="svd").fit(X, Y, w)
+    fitted = jaxreg.Ridge(alpha).fit(X, Y, w)
+    assert_allclose(fitted.coef, peer.coef_.T, atol=1e-9)
+    assert_allclose(fitted.intercept, peer.intercept_, atol=1e-9)
+
+    def coef(X):
+        return jaxreg.Ridge(alpha).fit(X, Y, w).coef
+
+    step = rng.normal(size=X.shape)
+    expected = (coef(X + 1e-6 * step) - coef(X - 1e-6 * step)) / 2e-6
+    assert_allclose(jax.jvp(coef, (X,), (step,))[1], expected, atol=1e-5)
+
+
+def test_tall_float32_data_with_offsets_and_a_full_set_of_indicators():
+    rng = np.random.default_rng(0)
+    n = 70_001
+    X = np.c_[
+        3000 + rng.normal(size=n), 1e-4 * rng.normal(size=n), np.eye(3)[rng.integers(3, size=n)]
+    ]
+    X = X.astype("f4")
+    y = (X - X.mean(0, dtype=float)) @ [2, 1e4, 1, 0, -1] + 0.01 * rng.normal(size=n)
+    fitted = jaxreg.LinearRegression().fit(X, y)
+    assert fitted.rank == 4
+    assert_allclose(fitted.coef, [2, 1e4, 1, 0, -1], rtol=1e-3, atol=1e-3)
+
+
+def test_second_derivatives():
+    X, y, w = table()
+
+    def norm(alpha):
+        return (jaxreg.Ridge(alpha).fit(X, y, w).coef ** 2).sum()
+
+    expected = (norm(2.001) - 2 * norm(2.0) + norm(1.999)) / 1e-6
+    assert_allclose(jax.jit(jax.grad(jax.grad(norm)))(2.0), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("n_real", [N, 4])
+def test_leave_one_out_equals_refitting(n_real):
+    X, y, w = table()
+    w, alphas = w * (np.arange(N) < n_real), [1e-4, 3.0]
+    fitted = jaxreg.RidgeCV(alphas).fit(X, y, w)
+    for alpha, mse in zip(alphas, fitted.loo_mse, strict=True):
+        fits = (linear_model.Ridge(alpha).fit(X, y, w * (np.arange(N) != i)) for i in range(N))
+        errors = [fit.predict(X)[i] - y[i] for i, fit in enumerate(fits)]
+        assert_allclose(mse, np.average(np.square(errors), weights=w), rtol=1e-6)
+    assert fitted.alpha == alphas[np.argmin(fitted.loo_mse)]
+
+
+def test_pearson():
+    X, y, w = table()
+    covariance = np.cov(np.c_[X, y].T, aweights=w)
+    expected = covariance / np.sqrt(np.outer(*[np.diag(covariance)] * 2))
+    assert_allclose(jaxreg.pearson(X, sample_weight=w), expected[:D, :D], atol=1e-12)
+    assert_allclose(jaxreg.pearson(X[:, 0], 1e200 * y, w), expected[0, D])
+    assert_allclose(jax.vmap(jaxreg.pearson, (1, None, None))(X, y, w), expected[D, :D])
+    slope = jax.jit(jax.grad(jaxreg.pearson))(X[:, 0], y) @ X[:, 1]
+    ends = [np.corrcoef(X[:, 0] + t * X[:, 1], y)[0, 1] for t in (1e-6, -1e-6)]
+    assert_allclose(slope, (ends[0] - ends[1]) / 2e-6, rtol=1e-6)
+
+
+def test_pearson_of_a_constant_is_undefined():
+    X, _, w = table()
+    X[:, 2] = 0.1
+    with pytest.warns(jaxreg.DataWarning, match="Column 2 of x is constant"):
+        r = jaxreg.pearson(X, sample_weight=w)
+    assert np.isnan(r).sum() == 2 * D - 1

@@ -1,0 +1,90 @@
+"""Changing the import is enough."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import kernel_ridge, linear_model, svm
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV, cross_val_score
+
+from jaxreg import sklearn as ours
+from tests.support import table
+
+X, y, w = table(n=60)
+Y, QUERY = np.c_[y, X[:, 3] - y], table(1)[0]
+TIGHT, LINEAR = {"tol": 1e-12}, ("coef_", "intercept_")
+SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_support_")
+
+
+@pytest.mark.parametrize(
+    ("peer", "settings", "target", "attributes"),
+    [
+        (linear_model.LinearRegression, {}, Y, (*LINEAR, "rank_")),
+        (linear_model.Ridge, {"alpha": np.array([1.0, 30.0])}, Y, LINEAR),
+        (linear_model.RidgeCV, {}, y, (*LINEAR, "alpha_", "best_score_")),
+        (linear_model.RidgeCV, {"cv": 3}, y, (*LINEAR, "alpha_", "best_score_")),
+        (linear_model.Lasso, {"alpha": 0.1, **TIGHT}, Y, LINEAR),
+        (linear_model.ElasticNet, {"alpha": 0.1, "positive": True, "tol": 1e-14}, y, LINEAR),
+        (
+            linear_model.LassoCV,
+            {"alphas": 5, "cv": 2, **TIGHT},
+            y,
+            (*LINEAR, "alphas_", "mse_path_"),
+        ),
+        (kernel_ridge.KernelRidge, {}, y, ("dual_coef_", "X_fit_")),
+        (kernel_ridge.KernelRidge, {"kernel": "poly", "degree": 2}, Y, ("dual_coef_",)),
+        (svm.SVR, {"gamma": "auto", **TIGHT}, y, SUPPORT),
+        (svm.NuSVR, {"gamma": 0.3, **TIGHT}, y, SUPPORT),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_same_results(peer, settings, target, attributes):
+    ours_class = getattr(ours, peer.__name__)
+    assert peer().get_params().items() <= ours_class().get_params().items()
+    got, wanted = (cls(**settings).fit(X, target, w) for cls in (ours_class, peer))
+    assert type(got.predict(QUERY)) is np.ndarray
+    assert_allclose(got.predict(QUERY), wanted.predict(QUERY), atol=1e-5)
+    for name in attributes:
+        assert np.shape(getattr(got, name)) == np.shape(getattr(wanted, name)), name
+        assert_allclose(getattr(got, name), getattr(wanted, name), atol=1e-5, err_msg=name)
+
+
+def test_default_gamma():
+    got, wanted = (cls(**TIGHT).fit(3 * X + 1, y).predict(QUERY) for cls in (ours.SVR, svm.SVR))
+    assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cls", "peer", "settings"),
+    [(ours.SVR, svm.SVR, TIGHT), (ours.KernelRidge, kernel_ridge.KernelRidge, {})],
+)
+def test_precomputed_kernels(cls, peer, settings):
+    K = rbf_kernel(X)
+    got, wanted = (cross_val_score(c(kernel="precomputed", **settings), K, y) for c in (cls, peer))
+    assert_allclose(got, wanted, atol=1e-5)
+    with pytest.raises(ValueError, match="square"):
+        cls(kernel="precomputed").fit(X, y)
+
+
+def test_kernel_ridge_cv_is_a_grid_search():
+    alphas, peer = [1e-5, 0.03, 3.0], kernel_ridge.KernelRidge(kernel="rbf", gamma=0.05)
+    search = GridSearchCV(peer, {"alpha": alphas}, cv=4, scoring="neg_mean_squared_error").fit(X, Y)
+    got = ours.KernelRidgeCV(alphas, cv=4, gamma=0.05).fit(X, Y)
+    assert got.alpha_ == search.best_params_["alpha"]
+    assert_allclose(got.mse_path_.mean(axis=1), -search.cv_results_["mean_test_score"], rtol=1e-5)
+    assert_allclose(got.predict(QUERY), search.predict(QUERY), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "message"),
+    [
+        (ours.Ridge(positive=True), "positive=True"),
+        (ours.RidgeCV(scoring="r2"), "scoring='r2'"),
+        (ours.SVR(kernel="sigmoid"), "kernel='sigmoid'"),
+        (ours.SVR(gamma=-1), "gamma must be"),
+        (ours.KernelRidge(kernel_params={"a": 1}), "kernel_params"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(estimator, message):
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(X, y)
