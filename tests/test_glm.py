@@ -35,8 +35,8 @@ def filled(X, y):
     return padded(np.pad(X, [(0, 0), (0, D - X.shape[1])]), np.asarray(y, float))
 
 
-def assert_agrees(table, model, scale=None):
-    options = {"tol": 1e-13, "tol_criterion": "params", "scale": scale}
+def assert_agrees(table, model, **options):
+    options |= {"tol": 1e-13, "tol_criterion": "params"}
     peer, robust = model.fit(**options), model.fit(cov_type="HC0", **options)
     assert_allclose(table.coef, peer.params, rtol=1e-6)
     assert_allclose(table.std_error, peer.bse, rtol=1e-6)
@@ -67,7 +67,7 @@ def test_agrees_with_statsmodels_on_repeated_rows(model, family, y):
     rows, y, offset = (np.repeat(a, COPIES, axis=0) for a in (sm.add_constant(X), y, OFFSET))
     table = fitted.summary()
     scale = 1.0 if model.family.fixed_dispersion else None
-    peer = assert_agrees(table, sm.GLM(y, rows, family, offset), scale)
+    peer = assert_agrees(table, sm.GLM(y, rows, family, offset), scale=scale)
     assert_allclose(np.repeat(fitted.predict(X, OFFSET), COPIES), peer.mu, rtol=1e-7)
     if model.family.name == "tweedie":
         assert np.isnan(table.aic) and "No AIC" in str(table)
@@ -92,6 +92,9 @@ def test_long_data_reach_the_same_fit_through_a_sample():
         peer = sm.GLM(y, sm.add_constant(rows), PEER.Poisson()).fit(tol=1e-13)
         assert_allclose(table.coef[1:], peer.params[1:], rtol=1e-7)
         assert_allclose(table.std_error[1:], peer.bse[1:], rtol=1e-6)
+    lean = GLM("poisson", inference=False).fit(X, y)
+    assert_allclose(lean.coef, POISSON.fit(X, y).coef, atol=1e-7)
+    assert "inference=False" in str(lean.summary())
 
 
 def test_extra_memory_is_under_twice_the_data():
@@ -132,7 +135,7 @@ def test_a_family_and_a_link_of_ones_own_without_an_intercept(tmp_path):
     jaxreg.save(GLM(InverseGaussian(), fit_intercept=False).fit(rows, SIZES), tmp_path / "model")
     table = jaxreg.load(tmp_path / "model", types=[InverseGaussian, SquareRoot]).summary()
     peer = PEER.InverseGaussian(PEER.links.Sqrt(), check_link=False)
-    assert_agrees(table, sm.GLM(SIZES, rows, peer))
+    assert_agrees(table, sm.GLM(SIZES, rows, peer), start_params=[0, 0, 0, 0, 0.5])
     assert table.title == "GLM: InverseGaussian family, SquareRoot link"
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+import jaxreg
 from benchmarks.data import TEST_ROWS, split
 from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
-from jaxreg.models.glm import GLM, GLMFit
 
 FEATURES = 50
-FIT = GLM("poisson", tol=1e-4).fit  # the tolerance at which both peers stop by default
+# Like the peers, it computes no standard errors. The default fit, which does, has its own row.
+FIT = jaxreg.GLM("poisson", inference=False).fit
 
 
 def counts(rows: int) -> Data:
@@ -21,7 +22,7 @@ def counts(rows: int) -> Data:
 
 
 def mean_deviance(model: Any, prediction: np.ndarray, data: Data) -> float:
-    own = isinstance(model, GLMFit)
+    own = isinstance(model, jaxreg.Fitted)
     coef, intercept = (model.coef, model.intercept) if own else (model.coef_, model.intercept_)
     eta = (data.X @ np.asarray(coef)).astype(float) + float(intercept)
     y = data.y.astype(float)
@@ -43,7 +44,7 @@ def glum_fit(X: Any, y: Any) -> Any:
     return GeneralizedLinearRegressor(family="poisson", alpha=0).fit(X, y)
 
 
-WORK = f"Poisson, {FEATURES} features; jaxreg also computes standard errors"
+WORK = f"Poisson, {FEATURES} features"
 SCORE: dict[str, Any] = {"metric": "mean deviance", "score": mean_deviance, "quick_rows": 1000}
 
 CASES = [
@@ -57,7 +58,7 @@ CASES = [
             sklearn("lbfgs", target=1),
             sklearn("newton-cholesky", target=1),
             Entrant("glum", glum_fit, requires="glum", target=2),
-            Entrant("jaxreg at its default tol", GLM("poisson").fit, uses_jax=True),
+            Entrant("jaxreg with standard errors", jaxreg.GLM("poisson").fit, uses_jax=True),
         ),
         smaller_rows=(50_000, 5000),
         slack=1e-8,

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Family(Tunable):
         """What `accepts` asks for, in words."""
         return "between {:g} and {:g}".format(*self.mean_range)
 
-    def holds(self, mu: Array) -> Array:
+    def holds(self, mu: Any) -> Array:
         """Whether each mean is in range."""
         return (mu >= self.mean_range[0]) & (mu <= self.mean_range[1])
 

@@ -17,9 +17,10 @@ from jaxreg.core.checks import Data
 from jaxreg.core.errors import FitError, is_quiet, warn
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, cast, flag, hyper, option, tolerance
 from jaxreg.core.info import Status
-from jaxreg.core.linalg import matmul, safe_divide
+from jaxreg.core.linalg import matmul
 from jaxreg.core.tracing import is_traced
 from jaxreg.models.families import FAMILIES, Family
+from jaxreg.models.glm_statistics import glm_statistics
 from jaxreg.models.lasso import alpha_by_feature
 from jaxreg.models.links import LINKS, Link
 from jaxreg.models.predictors import LinearFit
@@ -33,9 +34,6 @@ from jaxreg.models.summary import (
 )
 from jaxreg.solvers import glm
 from jaxreg.solvers.driver import step_limit
-from jaxreg.solvers.glm import quadratic
-from jaxreg.solvers.glm.problem import stand_in, terms_at
-from jaxreg.solvers.inference import sandwich_variance
 
 
 class SeparationError(FitError):
@@ -60,7 +58,7 @@ class GLMFit(LinearFit):
     """mean = link.mean(x·coef + intercept + offset).
 
     `deviance` is the weighted sum over the training rows. A fit that is known to be `penalised`
-    has no `rank` or `statistics`.
+    has no `rank` or `statistics`, and `inference=False` also leaves out `statistics`.
     """
 
     family: Family
@@ -118,6 +116,9 @@ class GLMFit(LinearFit):
         table = coefficients(self, title, feature_names)
         if self.penalised:
             return without_tests(table, deviance=float(self.deviance))
+        if self.statistics is None:
+            why = "No standard errors or p-values: the model was fitted with inference=False."
+            return without_tests(table, why, deviance=float(self.deviance))
         return with_tests(table, self, "z", level, robust)
 
     def _with_offset(self, method: Any, X: Any, offset: Any) -> Array:
@@ -168,7 +169,8 @@ class GLM(Model[GLMFit]):
 
     `family` and `link` are names or modules, and the link defaults to the family's own.
     `penalty_factor` multiplies alpha for each feature, and 0 leaves a feature unpenalised. With
-    `positive`, no coefficient is negative.
+    `positive`, no coefficient is negative. `inference=False` saves the time that an unpenalised
+    fit spends on the standard errors for `summary`.
 
     It stops when the next Newton step, `info.optimality`, is at most `tol` in units of the noise
     of one row. By default that is 1e-7 in float64 and 1e-5 in float32.
@@ -183,6 +185,7 @@ class GLM(Model[GLMFit]):
     tol: float | None = tolerance()
     max_iter: int = option(100, least=1)
     penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
+    inference: bool = flag(True)
 
     def __check_init__(self) -> None:
         for name, kind, table in (("family", Family, FAMILIES), ("link", Link | None, LINKS)):
@@ -232,21 +235,23 @@ def _fit(model: GLM, data: Data, key: PRNGKeyArray, offset: Any, uncast: GLM) ->
         "Use float32, fewer rows, or with many features a lasso penalty.",
     )
     offset = _as_offset(offset, n, data.X.dtype)
-    rows, accepted, sound = _pose(model, data, offset, step_limit(model.max_iter), smooth, wide)
+    infer = model.inference and not (penalised or wide)
+    route = {"proximal": not smooth, "wide": wide, "exact_hessian": infer}
+    rows, accepted, sound = _pose(model, data, offset, step_limit(model.max_iter), route)
     _refuse_targets(model.family, data.y, accepted)
     problem = eqx.tree_at(lambda p: p.X, rows, data.X, is_leaf=lambda leaf: leaf is None)
     coef, intercept, details = glm.solve(problem)
     _diagnose(details)
-    rest = _describe(problem, details, sound, not (penalised or wide))
+    rest = _describe(problem, details, sound, penalised or wide)
     fitted = GLMFit(coef, intercept, problem.family, problem.link, **rest)
-    if fitted.statistics is not None and not any(map(is_traced, jax.tree.leaves(rest))):
-        _warn_of_collinearity(fitted)
+    if fitted.rank is not None and not is_traced(fitted.rank):
+        _warn_of_collinearity(fitted, details)
     return fitted
 
 
 @eqx.filter_jit
 def _pose(
-    model: GLM, data: Data, offset: Array, max_iter: Array, smooth: bool, wide: bool
+    model: GLM, data: Data, offset: Array, max_iter: Array, route: dict[str, bool]
 ) -> tuple[glm.Problem, Array, Array]:
     """The problem without X, which `jit` would copy; the targets in range; whether all is sound."""
     dtype = data.X.dtype
@@ -265,8 +270,7 @@ def _pose(
         max_iter=max_iter,
         fit_intercept=model.fit_intercept,
         positive=model.positive,
-        proximal=not smooth,
-        wide=wide,
+        **route,
     )
     accepted = model.family.accepts(data.y) | (data.w == 0)
     return problem, accepted, jnp.all(accepted) & checks.all_finite(offset)
@@ -292,10 +296,9 @@ def _diagnose(details: glm.Details) -> None:
         )
 
 
-def _warn_of_collinearity(fitted: GLMFit) -> None:
-    assert fitted.statistics is not None
-    varies = np.asarray(fitted.statistics.root).any(axis=1)
-    columns = np.flatnonzero(np.asarray(fitted.statistics.aliased)[1:] & varies)
+def _warn_of_collinearity(fitted: GLMFit, details: glm.Details) -> None:
+    assert details.null is not None
+    columns = np.flatnonzero(np.asarray(details.null.aliased)[1:] & np.asarray(details.active))
     if columns.size and not fitted.penalised and not fitted.info.failed:
         warn(
             f"GLM: Collinearity among columns {listing(columns)} of X: at this precision the data "
@@ -305,53 +308,15 @@ def _warn_of_collinearity(fitted: GLMFit) -> None:
 
 
 @eqx.filter_jit
-def _describe(p: glm.Problem, details: glm.Details, sound: Array, infer: bool) -> dict[str, Any]:
+def _describe(
+    p: glm.Problem, details: glm.Details, sound: Array, penalised: bool
+) -> dict[str, Any]:
     """The fields of the fit that carry no derivative."""
     p = lax.stop_gradient(p)
     return {
         "info": details.info.mark(Status.BAD_INPUT, ~sound),
         "deviance": details.deviance,
-        "penalised": jnp.any(p.l1 + p.l2 > 0) | p.positive | (not infer),
-        "rank": details.null.rank if infer and details.null is not None else None,
-        "statistics": _statistics(p, details) if infer else None,
+        "penalised": jnp.any(p.l1 + p.l2 > 0) | penalised,
+        "rank": None if penalised or details.null is None else details.null.rank,
+        "statistics": glm_statistics(p, details) if p.exact_hessian else None,
     }
-
-
-def _statistics(p: glm.Problem, details: glm.Details) -> FitStatistics:
-    observed, null, family, total = details.hessian, details.null, p.family, jnp.sum(p.w)
-    assert observed is not None and null is not None
-    terms = terms_at(p, details.eta)
-    y, eta = stand_in(p, details.eta, p.w > 0)
-    mu = p.link.mean(eta)
-    n_obs = jnp.sum(p.w > 0).astype(total.dtype) if family.weights_are_trials else total
-    df = n_obs - null.rank - p.fit_intercept
-    dispersion = jnp.ones_like(total)
-    if not family.fixed_dispersion:
-        pearson = jnp.sum(p.w * safe_divide((y - mu) ** 2, family.variance(mu)))
-        dispersion = jnp.where(df > 0, pearson / df, jnp.nan)
-
-    def inverse(H: quadratic.Hessian) -> tuple[Array, Array, Array]:
-        root = quadratic.factor(p, H, null).root * lax.rsqrt(total)
-        return H.centre, root, p.fit_intercept / (H.total * total)
-
-    # Ordinary errors trust the family, and so its expected curvature. Robust ones do not.
-    bread = inverse(observed)
-    centre, root, level_variance = (
-        bread
-        if p.canonical
-        else inverse(quadratic.hessian(p.X, p.share * terms.expected, bread[0], p.fit_intercept))
-    )
-    squares = p.w ** (2 if family.weights_are_trials else 1) * terms.slope**2
-    return FitStatistics(
-        n_obs=n_obs,
-        df_resid=df,
-        deviance=details.deviance,
-        dispersion=dispersion,
-        log_likelihood=family.log_likelihood(y, mu, p.w, dispersion),
-        centre=centre,
-        root=root,
-        level_variance=level_variance,
-        robust_variance=sandwich_variance(p.X, *bread, squares[:, None])[:, 0],
-        aliased=null.aliased,
-        fit_intercept=p.fit_intercept,
-    )

@@ -173,8 +173,8 @@ def coefficients(fitted: Any, title: str, names: Any, target: int | None = None)
     return Summary(title, (INTERCEPT, *names), coef, notes=notes)
 
 
-def without_tests(table: Summary, **facts: Any) -> Summary:
-    return dataclasses.replace(table, notes=(*table.notes, WHY_NO_TESTS), **facts)
+def without_tests(table: Summary, why: str = WHY_NO_TESTS, **facts: Any) -> Summary:
+    return dataclasses.replace(table, notes=(*table.notes, why), **facts)
 
 
 def with_tests(

@@ -33,6 +33,7 @@ class GLM(LinearEstimator):
     positive: bool = False
     tol: float | None = None
     max_iter: int = 100
+    inference: bool = True
 
     _many_targets = False
 

@@ -1,7 +1,7 @@
 """Newton's method, with steps halved until the mean is in range and the objective has not risen.
 
 On long data the Hessian comes from a sample of rows for as long as that makes fast progress. The
-objective and its gradient always use every row, and so does the Hessian that ends the fit.
+objective and its gradient always use every row.
 """
 
 import dataclasses
@@ -195,25 +195,25 @@ def step(context: tuple[Problem, Context], old: State, capacity: int) -> State:
         change, far = s.eta - old.eta, 0.3 * jnp.minimum(c.unit, 1)
         return jnp.any((c.pull > 0) & (change > far) | (c.pull < 0) & (change < -far))
 
-    drifting = when(s.exact & (n_iter > 0), drifts, jnp.bool_(False))
+    drifting = when((s.exact | (optimality <= p.tol)) & (n_iter > 0), drifts, jnp.bool_(False))
     separated, separating = _separation(p, c, s, drifting & (n_iter >= 2))
 
     better = (optimality < s.best) | (s.objective < old.objective - noise) | drifting
     better = jnp.where(old.lag > 0, s.lag < 0.99 * old.lag, better) | (n_iter == 0)
     idle = jnp.where(better, 0, s.idle + 1)
     stalled = old.exact & ((idle >= _PATIENCE) | (length == 0))
-    settled = s.exact & ~drifting & (s.lag == 0) & ~s.cramped
+    settled = (s.exact | (not p.exact_hessian)) & ~drifting & (s.lag == 0) & ~s.cramped
     info = FitInfo.after_step(
         n_iter + 1, optimality, jnp.where(settled, p.tol, -1), p.max_iter + 1, stalled
     )
 
     rate = safe_divide(optimality, old.info.optimality)
-    slow = (length < 1) | ((rate > 0.5) & (n_iter >= 3))
+    slow = (length < 1) | drifting | ((rate > 0.5) & (n_iter >= 3))
     last = (optimality * jnp.minimum(rate, 1) <= 0.7 * p.tol) | (n_iter + 1 >= p.max_iter)
     return dataclasses.replace(
         s,
         info=info.mark(Status.SEPARATION, separated),
-        exact=s.exact | slow | last,
+        exact=s.exact | slow | (last & p.exact_hessian),
         best=jnp.where(s.lag > 0, jnp.inf, jnp.minimum(optimality, s.best)),
         idle=idle,
         separating=separating,

@@ -36,6 +36,8 @@ class Problem(eqx.Module):
     """False if there is surely neither an L1 term nor a constraint."""
     wide: bool = eqx.field(static=True)
     """Whether to work on the rows, and never form a d x d matrix."""
+    exact_hessian: bool = eqx.field(static=True)
+    """Whether the last Hessian must use every row, as standard errors need."""
 
     @property
     def share(self) -> Float[Array, " n"]:
@@ -51,8 +53,8 @@ class Problem(eqx.Module):
 
     def rows(self, take: Callable[[Array], Array]) -> "Problem":
         """The problem on the rows that `take` picks from each array."""
-        picked = {name: take(getattr(self, name)) for name in ("X", "y", "w", "offset")}
-        return dataclasses.replace(self, **picked)
+        X, y, w, offset = map(take, (self.X, self.y, self.w, self.offset))
+        return dataclasses.replace(self, X=X, y=y, w=w, offset=offset)
 
     def penalty(self, coef: Array) -> Array:
         return jnp.sum(self.l1 * jnp.abs(coef) + self.l2 * coef**2 / 2)
@@ -100,4 +102,5 @@ def terms_at(p: Problem, eta: Array) -> Terms:
         deviance, slope, expected = p.family.terms(p.link, y, eta)
         return Terms(deviance, slope, expected, expected)
     values, rates = jax.jvp(lambda e: p.family.terms(p.link, y, e), (eta,), (jnp.ones_like(eta),))
-    return Terms(*values, rates[1])
+    deviance, slope, expected = values
+    return Terms(deviance, slope, expected, rates[1])
