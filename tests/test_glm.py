@@ -132,10 +132,11 @@ class InverseGaussian(families.Family):
 @pytest.mark.filterwarnings("ignore:The Sqrt link")
 def test_a_family_and_a_link_of_ones_own_without_an_intercept(tmp_path):
     rows = np.c_[X[:, :-1], 3 + 0.1 * X[:, -1]]
-    jaxreg.save(GLM(InverseGaussian(), fit_intercept=False).fit(rows, SIZES), tmp_path / "model")
+    y = (rows @ [0.1, -0.1, 0, 0, 0.5]) ** 2 * np.random.default_rng(6).uniform(0.8, 1.2, N)
+    jaxreg.save(GLM(InverseGaussian(), fit_intercept=False).fit(rows, y), tmp_path / "model")
     table = jaxreg.load(tmp_path / "model", types=[InverseGaussian, SquareRoot]).summary()
     peer = PEER.InverseGaussian(PEER.links.Sqrt(), check_link=False)
-    assert_agrees(table, sm.GLM(SIZES, rows, peer), start_params=[0, 0, 0, 0, 0.5])
+    assert_agrees(table, sm.GLM(y, rows, peer))
     assert table.title == "GLM: InverseGaussian family, SquareRoot link"
 
 
@@ -218,6 +219,14 @@ def test_500_groups_each_get_a_status_and_a_gradient():
     assert_allclose(one.std_error, loss(OFFSET, ys[9])[1].summary().std_error, rtol=1e-9)
     with pytest.raises(ValueError, match="this is a batch"):
         fitted.summary()
+
+
+@pytest.mark.filterwarnings("ignore:GLM. Collinearity")
+def test_forward_derivatives_of_a_collinear_fit():
+    def coef(t):
+        return POISSON.fit(np.c_[X[:, :-1], 2 * X[:, 0]], COUNTS + 1 + t * W).coef
+
+    assert_allclose(jax.jacfwd(coef)(0.0), (coef(1e-4) - coef(-1e-4)) / 2e-4, rtol=1e-5)
 
 
 def test_unscaled_features_just_work():

@@ -145,6 +145,6 @@ def test_the_default_kernel_follows_the_units_and_ignores_absent_rows():
 def test_a_matrix_past_the_budget_is_refused():
     with (
         jaxreg.memory_budget(1e9),
-        pytest.raises(MemoryError, match="20,000 rows needs about 9.6 GB"),
+        pytest.raises(MemoryError, match=r"20,000 rows needs about 9\.6 GB"),
     ):
         jaxreg.KernelRidge().fit(np.zeros((20_000, 1)), np.zeros(20_000))

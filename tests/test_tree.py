@@ -15,8 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.tree import DecisionTreeRegressor
 
 import jaxreg
-from jaxreg.models import model_tree, tree
-from jaxreg.sklearn.tree import ModelTree, RegressionTree
+from jaxreg.sklearn import ModelTree, RegressionTree
 from tests.support import col, table
 
 pytestmark = pytest.mark.xdist_group("tree")
@@ -106,7 +105,7 @@ def test_level_sets_and_missing_values_get_the_best_split(seed):
 def test_a_deep_tree_is_optimal_in_every_node_and_stores_only_its_nodes():
     X, y = mixed(n=1100)
     X[:, 0] = X[:, 0].round(1)
-    fitted = jax.device_get(tree.RegressionTree(max_depth=200, nominal=(1,)).fit(X, y))
+    fitted = jax.device_get(jaxreg.RegressionTree(max_depth=200, nominal=(1,)).fit(X, y))
     assert len(fitted.left) < 4 * fitted.size
     leaf = np.asarray(fitted.apply(X))
     rows = {}
@@ -124,7 +123,7 @@ def test_a_deep_tree_is_optimal_in_every_node_and_stores_only_its_nodes():
 def test_frequent_values_keep_their_own_bins_beside_a_long_tail():
     x = np.r_[np.arange(4.0), np.arange(4.0), 10 + np.arange(32.0)]
     X, y = np.column_stack([x] * 5), 1.0 * (x % 2 == 1) * (x < 4)
-    fitted = tree.RegressionTree(max_bins=20).fit(X, y, np.where(x < 4, 100, 1))
+    fitted = jaxreg.RegressionTree(max_bins=20).fit(X, y, np.where(x < 4, 100, 1))
     assert_array_equal(fitted.predict(X), y)
 
 
@@ -198,6 +197,14 @@ def test_a_v_gives_two_leaves(kink, noise):
     assert_allclose(ModelTree(smoothing=0).fit(X, noisy).predict(X), y, atol=noise + 1e-4)
 
 
+def test_a_kink_and_a_step_are_found_inside_a_bin():
+    x = np.linspace(-1, 1, 256)
+    for y in (np.abs(x), x + (x > 0)):  # the two values beside 0 share a bin
+        model = ModelTree(smoothing=0).fit(col(x), y)
+        assert model.n_leaves_ == 2
+        assert_allclose(model.predict(col(x)), y, atol=1e-4)
+
+
 def test_a_slope_that_changes_with_another_feature_gives_two_leaves():
     X = np.random.default_rng(0).uniform(-1, 1, (250, 3))
     X[:, 1] = np.arange(250) % 2
@@ -254,7 +261,7 @@ def test_nearly_collinear_features_give_small_slopes_and_bounded_predictions(gap
 
 def test_predictions_are_differentiable_in_x_and_in_the_leaf_models():
     X, y, w = table()
-    fitted = model_tree.ModelTree(extrapolation=10).fit(X, y, w)
+    fitted = jaxreg.ModelTree(extrapolation=10).fit(X, y, w)
     leaf, x = int(fitted.apply(X)[0]), X[0]
     by_model, by_x = eqx.filter_jit(eqx.filter_grad(lambda both: both[0](both[1])))((fitted, x))
     assert np.any(by_x)
@@ -273,7 +280,7 @@ def test_no_leaf_has_less_than_its_share_of_the_rows():
 def test_a_time_limit_leaves_a_usable_tree():
     X, y, w = table()
     with jaxreg.monitor(time_limit=-1), pytest.warns(jaxreg.ConvergenceWarning, match="time limit"):
-        fitted = tree.RegressionTree().fit(X, y, w)
+        fitted = jaxreg.RegressionTree().fit(X, y, w)
     assert_allclose(fitted.predict(X), np.average(y, weights=w))
 
 
@@ -286,7 +293,7 @@ def test_bad_settings_are_named():
         ({"max_bins": 10**6}, "at most"),
         ({"min_samples_leaf": 0.1}, "min_samples_leaf"),
     ]:
-        for Model in (tree.RegressionTree, model_tree.ModelTree):
+        for Model in (jaxreg.RegressionTree, jaxreg.ModelTree):
             with pytest.raises(ValueError, match=message):
                 Model(**settings).fit(X, y)
     with pytest.raises(ValueError, match="column 1 has 256 levels"):
@@ -294,7 +301,7 @@ def test_bad_settings_are_named():
     with pytest.raises(ValueError, match="'colour', which is not a column"):
         RegressionTree(nominal=["colour"]).fit(X, y)
     with jaxreg.memory_budget(1e4), pytest.raises(MemoryError, match="max_leaves"):
-        model_tree.ModelTree().fit(X, y)
+        jaxreg.ModelTree().fit(X, y)
     fitted = RegressionTree(nominal=[1]).fit(*mixed())
     with pytest.raises(ValueError, match="2 names"):
         fitted.rules(["a", "b"])

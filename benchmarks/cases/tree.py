@@ -4,8 +4,7 @@ from typing import Any
 
 from benchmarks.data import friedman
 from benchmarks.spec import Case, Entrant, ours, ours_on_cpu
-from jaxreg.models.model_tree import ModelTree
-from jaxreg.models.tree import RegressionTree
+from jaxreg import ModelTree, RegressionTree
 
 DEPTH = 10
 TREE, MODEL_TREE = RegressionTree(max_depth=DEPTH).fit, ModelTree().fit

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, get_args
 
 import equinox as eqx
 import jax
@@ -27,7 +27,7 @@ from jaxreg.solvers.sampling import without_absent
 
 
 class PolynomialBasis(Tunable):
-    """All terms of total degree 1 to `degree`, or without `interactions` only those of one feature."""
+    """All terms of total degree 1 to `degree`. Without `interactions`, each has one feature."""
 
     degree: int = option(2, least=1)
     interactions: bool = option(True, choices=(True, False))
@@ -188,8 +188,11 @@ class BasisRegression(Model[BasisFit]):
     model: Model[Any] = eqx.field(default_factory=LinearRegression)
 
     def __check_init__(self) -> None:
-        if not isinstance(self.model, Model):
-            raise ValueError(f"BasisRegression: {_LINEAR}; got {self.model!r}.")
+        if not _is_linear(self.model):
+            raise ValueError(
+                "BasisRegression: model must be a linear model, such as Ridge(), Lasso() or GLM(); "
+                f"got {self.model!r}."
+            )
 
     @property
     def many_targets(self) -> bool:  # type: ignore[override]
@@ -215,12 +218,14 @@ class BasisRegression(Model[BasisFit]):
         if not is_traced(finite) and not finite:
             checks.refuse_non_finite(terms, "The basis of X")
         linear = self.model._fit(Data(terms, data.y, data.w), key)
-        if not isinstance(linear, LinearFit):
-            raise ValueError(f"BasisRegression: {_LINEAR}; got {type(self.model).__name__}.")
         return BasisFit(basis, linear, d, info=linear.info)
 
 
-_LINEAR = "model must be a linear model, such as Ridge(), Lasso() or GLM()"
+def _is_linear(model: Any) -> bool:
+    """Whether it is a `Model[F]` whose F is a linear fit."""
+    bases = [base for cls in type(model).__mro__ for base in vars(cls).get("__orig_bases__", ())]
+    fits = [fit for base in bases for fit in get_args(base) if isinstance(fit, type)]
+    return isinstance(model, Model) and any(issubclass(fit, LinearFit) for fit in fits)
 
 
 @eqx.filter_jit

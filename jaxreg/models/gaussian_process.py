@@ -75,23 +75,24 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
         memory.require(entries * X.dtype.itemsize, work, "Use predict_std, or fewer rows.")
         return X
 
-    @property
-    def _new_noise(self) -> Array:
-        return weighted_mean(self.noise, self.weights) if self.noise.ndim else self.noise
-
-    def _variance(self, X: Array) -> Array:
+    def _variance(self, X: Array, include_noise: bool) -> Array:
         data = self.kernel, self.centers, self.weights, self.noise + self.jitter, self.factor
-        variance = in_batches(lambda X: gaussian_process.variance(*data, X), X, len(self.centers))
-        return variance + 0 * self.intercept  # NaN after a failed fit, like the mean
+        noise = weighted_mean(self.noise, self.weights) if self.noise.ndim else self.noise
+
+        def batch(X: Array) -> Array:
+            return gaussian_process.variance(*data, X, include_noise * noise)
+
+        # The intercept is NaN after a failed fit under a trace.
+        return in_batches(batch, X, len(self.centers)) + 0 * self.intercept
 
     def _std(self, X: Array, include_noise: bool) -> Array:
-        return safe_sqrt(self._variance(X) + include_noise * self._new_noise)
+        return safe_sqrt(self._variance(X, include_noise))
 
     def _cov(self, X: Array, include_noise: bool) -> Array:
         cross = self.kernel.tile(X, self.centers) * safe_sqrt(self.weights)[None]
         V = solve_triangular(self.factor, cross.T, lower=True).T
         C = self.kernel.tile(X, X) - matmul(V, V.T)
-        diagonal = self._variance(X) + include_noise * self._new_noise
+        diagonal = self._variance(X, include_noise)
         return jnp.where(jnp.eye(len(X), dtype=bool), diagonal[:, None], (C + C.T) / 2)
 
     def _sample(self, X: Array, key: PRNGKeyArray, count: int, include_noise: bool) -> Array:
@@ -104,14 +105,15 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
         pivot = 1 / jnp.sum(gaussian_process.inverse_factor(self.factor) ** 2, axis=0)
         mean = jnp.where(w > 0, self.targets - safe_divide(self.coef * pivot, w), self._predict(X))
         # Leaving a row out cannot lower its variance, and that bound is free of cancellation.
-        variance = jnp.maximum(safe_divide(pivot - self.noise - self.jitter, w), self._variance(X))
+        variance = safe_divide(pivot - self.noise - self.jitter, w)
+        variance = jnp.maximum(variance, self._variance(X, False))
         return jnp.stack([mean, safe_sqrt(variance + include_noise * self.noise)])
 
 
 class GaussianProcess(Model[GaussianProcessFit]):
     """y = f(x) + e, where f has the covariance `kernel` and e the variance `noise`.
 
-    `noise` is one number, or one for each row. The prior mean is 0, or with `fit_intercept` the mean
+    `noise` is one number, or one for each row. The prior mean is 0, or with `fit_intercept` that
     of y. It takes n³ time and n² memory. The default kernel is an RBF scaled to the data.
 
     With `optimize`, L-BFGS maximises the evidence over the noise, the kernel's hyperparameters and

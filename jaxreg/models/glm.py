@@ -241,10 +241,12 @@ def _fit(model: GLM, data: Data, key: PRNGKeyArray, offset: Any, uncast: GLM) ->
     _refuse_targets(model.family, data.y, accepted)
     problem = eqx.tree_at(lambda p: p.X, rows, data.X, is_leaf=lambda leaf: leaf is None)
     coef, intercept, details = glm.solve(problem)
-    _diagnose(details)
+    concrete = not (any(map(is_traced, jax.tree.leaves(details))) or is_quiet())
+    if concrete:
+        _diagnose(details)
     rest = _describe(problem, details, sound, penalised or wide)
     fitted = GLMFit(coef, intercept, problem.family, problem.link, **rest)
-    if fitted.rank is not None and not is_traced(fitted.rank):
+    if concrete and fitted.rank is not None and not is_traced(fitted.penalised):
         _warn_of_collinearity(fitted, details)
     return fitted
 
@@ -278,8 +280,6 @@ def _pose(
 
 def _diagnose(details: glm.Details) -> None:
     """Raise the errors that can say more than a status does."""
-    if is_traced(details.info.status) or is_quiet():
-        return
     if int(details.info.status) == Status.SEPARATION:
         columns = tuple(np.flatnonzero(np.asarray(details.separating)).tolist())
         if not columns:
@@ -299,7 +299,7 @@ def _diagnose(details: glm.Details) -> None:
 def _warn_of_collinearity(fitted: GLMFit, details: glm.Details) -> None:
     assert details.null is not None
     columns = np.flatnonzero(np.asarray(details.null.aliased)[1:] & np.asarray(details.active))
-    if columns.size and not fitted.penalised and not fitted.info.failed:
+    if columns.size and not fitted.penalised and int(details.info.status) < Status.BAD_INPUT:
         warn(
             f"GLM: Collinearity among columns {listing(columns)} of X: at this precision the data "
             "do not determine their coefficients, and the fit takes the least in norm. "

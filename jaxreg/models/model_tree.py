@@ -60,7 +60,7 @@ class ModelTree(Model[ModelTreeFit]):
     max_depth: int = option(24, least=0)
     min_samples_leaf: int = option(8, least=1)
     alpha: Hyper = hyper(NON_NEGATIVE, 5.0)
-    pruning: Hyper = hyper(NON_NEGATIVE, 1.0)
+    pruning: Hyper = hyper(NON_NEGATIVE, 1.5)
     smoothing: Hyper = hyper(NON_NEGATIVE, 15.0)
     extrapolation: Hyper = hyper(NON_NEGATIVE, 0.1)
     max_leaves: int = option(2048, least=1)

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core import memory
@@ -230,7 +231,9 @@ def _solve(
 @eqx.filter_jit
 def _standardise(data: Data, noise: Array | None, fit_intercept: bool) -> tuple[Any, ...]:
     level, y = centre(data.y, data.w, fit_intercept)
-    scale = safe_sqrt(weighted_mean(y * y, data.w))
+    # Squaring y as it is could overflow or underflow.
+    peak = lax.stop_gradient(jnp.max(jnp.where(data.w > 0, jnp.abs(y), 0)))
+    scale = peak * safe_sqrt(weighted_mean(safe_divide(y, peak) ** 2, data.w))
     scale = jnp.where(scale > 0, scale, 1)
     return level, scale, y / scale, None if noise is None else noise / scale**2
 

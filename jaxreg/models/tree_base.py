@@ -51,7 +51,7 @@ class TreeFit(Fitted):
     had_missing: Bool[Array, " d"]
     nominal: tuple[int, ...] = eqx.field(static=True)
 
-    outputs = ("value",)
+    outputs: ClassVar[tuple[str, ...]] = ("value",)
     allow_missing = True
     _by_node: ClassVar[tuple[str, ...]] = (
         *("left", "right", "feature", "threshold", "margin", "missing_left", "left_levels"),
@@ -197,7 +197,7 @@ def compacted(fitted: T) -> T:
 
 
 @eqx.filter_jit
-def _take(fitted: T, nodes: Array, renumbered: Array) -> T:
+def _take(fitted: T, nodes: Any, renumbered: Any) -> T:
     fields = {name: getattr(fitted, name)[nodes] for name in fitted._by_node}
     for side in ("left", "right"):
         fields[side] = jnp.where(fields[side] >= 0, renumbered[fields[side]], -1)

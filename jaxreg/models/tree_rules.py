@@ -114,7 +114,7 @@ class _Writer:
             return self.number(tree.value[leaf], spread)
         if not tree.coef[leaf].any():
             return self.number(np.clip(tree.value[leaf], tree.low[leaf], tree.high[leaf]), spread)
-        columns = np.flatnonzero(tree.coef[leaf])
+        columns = np.flatnonzero(tree.coef[leaf]).tolist()
         slopes = [float(f"{tree.coef[leaf, j]:.{self.digits}g}") for j in columns]
         # The intercept makes up for the rounding of the slopes, which an offset would magnify.
         shifts = [-b * float(tree.anchor[leaf, j]) for b, j in zip(slopes, columns, strict=True)]
@@ -131,7 +131,7 @@ class _Writer:
         return [
             f"In the equations, a missing {self.names[j]} counts as "
             f"{self.number(tree.fill[j], np.ptp(tree.anchor[tree.weight > 0, j]))}."
-            for j in np.flatnonzero(tree.had_missing & tree.coef.any(axis=0))
+            for j in np.flatnonzero(tree.had_missing & tree.coef.any(axis=0)).tolist()
         ]
 
 

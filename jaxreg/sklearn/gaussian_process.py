@@ -16,8 +16,8 @@ from jaxreg.sklearn.kernel_base import KernelEstimator
 class GaussianProcess(KernelEstimator):
     """A Gaussian process that tunes its kernel and noise on the evidence, unless told not to.
 
-    `gamma` and `noise` are then one start among several. Standard deviations and covariances include
-    the noise.
+    `gamma` and `noise` are then one start among several. Standard deviations and covariances
+    include the noise.
     """
 
     kernel: Any = "rbf"

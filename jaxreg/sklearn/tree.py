@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from jaxreg.models import model_tree, tree
+import jaxreg
 from jaxreg.sklearn.base import Estimator, estimator
 
 _SMALL_ROWS, _SMALL_COLUMNS = 256, 12
@@ -69,8 +69,8 @@ class RegressionTree(_Tree):
     max_bins: int = 255
     nominal: Any = ()
 
-    def _build(self, X: np.ndarray, w: np.ndarray) -> tree.RegressionTree:
-        return tree.RegressionTree(**self._settings())
+    def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.RegressionTree:
+        return jaxreg.RegressionTree(**self._settings())
 
     def _publish(self, fitted: Any, X: np.ndarray) -> None:
         super()._publish(fitted, X)
@@ -84,12 +84,12 @@ class ModelTree(_Tree):
     max_depth: int = 24
     min_samples_leaf: int = 8
     alpha: float = 5.0
-    pruning: float = 1.0
+    pruning: float = 1.5
     smoothing: float = 15.0
     extrapolation: float = 0.1
     max_leaves: int = 2048
     max_bins: int = 255
     nominal: Any = ()
 
-    def _build(self, X: np.ndarray, w: np.ndarray) -> model_tree.ModelTree:
-        return model_tree.ModelTree(**self._settings())
+    def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.ModelTree:
+        return jaxreg.ModelTree(**self._settings())

@@ -1,6 +1,6 @@
 """Conditioning a Gaussian process on data: A = √W K √W + diag(noise) = L Lᵀ, and what follows."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -70,32 +70,66 @@ def held(tree: Any) -> Any:
     return jax.tree.map(lambda a: lax.stop_gradient(a) if eqx.is_array(a) else a, tree)
 
 
-def _remainder(total: Float[Array, " m"], terms: Float[Array, "n m"]) -> Float[Array, " m"]:
-    """total - Σ terms. The terms' leading bits lie on one grid, so they add up exactly."""
-    size = lax.stop_gradient(jnp.sum(jnp.abs(terms), axis=0) + jnp.abs(total))
-    grid = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - 20)[None]
-    leading = lax.stop_gradient(jnp.round(terms / grid) * grid)
-    return (total - jnp.sum(leading, axis=0)) - jnp.sum(terms - leading, axis=0)
+def _leading(values: Array, size: Array, bits: int) -> Array:
+    """`values` rounded to a grid about 2^bits times finer than `size`. Such numbers add exactly."""
+    size = lax.stop_gradient(size)
+    grid = jnp.ldexp(jnp.ones_like(size), jnp.frexp(size)[1] - bits)
+    return lax.stop_gradient(jnp.round(values / grid) * grid)
+
+
+class _Part(NamedTuple):
+    """The leading bits of a kernel whose values are at most `size`, or the rest of it."""
+
+    kernel: Kernel
+    size: Array
+    leading: bool
+
+    def tile(self, X: Array, Z: Array) -> Array:
+        K = self.kernel.tile(X, Z)
+        return _leading(K, self.size, 6) if self.leading else K - _leading(K, self.size, 6)
+
+
+def _misfit(kernel: Kernel, X: Array, w: Array, k: Array, lam: Array) -> Float[Array, "n m"]:
+    """k - K λ in float32, with the product of the leading bits, which is most of it, exact."""
+    size = jnp.max(jnp.where(w > 0, kernel.diag(X), 0))
+    top = _leading(lam, jnp.sum(jnp.abs(lam), axis=0)[None], 17)
+    both = tiled_product(_Part(kernel, size, True), X, X, jnp.concatenate([top, lam - top], axis=1))
+    most, little = jnp.split(both, 2, axis=1)
+    return (k - most) - (little + tiled_product(_Part(kernel, size, False), X, X, lam))
 
 
 def variance(
-    kernel: Kernel, X: Array, w: Array, noise: Array, L: Array, query: Float[Array, "m d"]
+    kernel: Kernel, X: Array, w: Array, noise: Array, L: Array, query: Array, added: Array | float
 ) -> Float[Array, " m"]:
-    """The posterior variance of f at each query."""
+    """The posterior variance of f at each query, plus `added`."""
     root, prior = safe_sqrt(w)[:, None], kernel.diag(query)
     k = kernel.tile(query, X).T
     v = solve_triangular(L, root * k, lower=True)
+    plain = prior - jnp.sum(v * v, axis=0)
     if L.dtype == jnp.float64:
-        return jnp.maximum(prior - jnp.sum(v * v, axis=0), 0)
-    # In float32 that difference is mostly rounding wherever data are dense. The variance is also
-    # the error of the predictor λᵀy: the noise it lets through, plus what it misses of f. The first
-    # cannot cancel, rounding averages out of the second, and an error in λ counts only squared.
-    scaled = solve_triangular(L, v, lower=True, trans=1)
-    lam = root * scaled
-    passed = jnp.sum(jnp.reshape(noise, (-1, 1)) * scaled**2, axis=0)
-    missed = _remainder(prior, lam * k)
-    missed -= jnp.sum(lam * (k - tiled_product(kernel, X, X, lam)), axis=0)
-    return passed + jnp.maximum(missed, 0)
+        return jnp.maximum(plain, 0) + added
+
+    def refine(step: Array, scaled: Array, *_: Array) -> tuple[Array, ...]:
+        # The mean squared error of the predictor λᵀy, less what the error in λ adds to it.
+        scaled = scaled + solve_triangular(L, step, lower=True, trans=1)
+        lam = root * scaled
+        terms = lam * k
+        top = _leading(terms, (jnp.sum(jnp.abs(terms), axis=0) + prior)[None], 20)
+        damped = jnp.reshape(noise, (-1, 1)) * scaled
+        residual = root * _misfit(kernel, X, w, k, lam) - damped
+        step = solve_triangular(L, residual, lower=True)
+        small = (terms - top) + scaled * residual + step * step
+        found = (prior - jnp.sum(top, axis=0)) - jnp.sum(small, axis=0)
+        # Below the rounding of the kernel's own values, only the noise that λ passes on is known.
+        found = jnp.where(found > 0, found, jnp.sum(scaled * damped, axis=0))
+        return step, scaled, found, jnp.any(jnp.sum(step * step, axis=0) > (found + added) / 20)
+
+    def if_needed(state: tuple[Array, ...], _: None) -> tuple[Any, None]:
+        return lax.cond(state[3], refine, lambda *same: same, *state), None
+
+    # Where data are dense, the plain difference is mostly rounding error in float32.
+    start = v, jnp.zeros_like(v), plain, jnp.any(plain + added < prior / 100)
+    return jnp.maximum(lax.scan(if_needed, start, length=3)[0][2], 0) + added
 
 
 @jax.custom_jvp

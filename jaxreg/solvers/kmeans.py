@@ -25,16 +25,16 @@ def nearest(
     n, k = len(X), len(centers)
     origin = jnp.sum(jnp.where(used[:, None], centers, 0), axis=0) / jnp.sum(used, dtype=X.dtype)
     C = centers - origin[None]
-    half_norm = jnp.where(used, jnp.sum(C * C, axis=1) / 2, jnp.inf)
-    slots = jnp.arange(k, dtype=jnp.float32)
+    half_norm = jnp.where(used, jnp.sum(C * C, axis=1) / 2, jnp.finfo(X.dtype).max / 2)
+    planes, slots = jnp.concatenate([-C, half_norm[:, None]], axis=1), jnp.arange(k, dtype=X.dtype)
 
     def tile(X: Array) -> Array:
-        score = half_norm[None] - matmul(X - origin[None], C.T)
+        score = matmul(jnp.pad(X - origin[None], ((0, 0), (0, 1)), constant_values=1), planes.T)
         # Two plain reductions vectorise, where argmin does not.
         least = jnp.min(score, axis=1, keepdims=True)
         return jnp.min(jnp.where(score == least, slots[None], k - 1), axis=1).astype(jnp.int32)
 
-    rows = max(tile_entries() // (4 * k), 64)
+    rows = max(tile_entries() // (2 * k), 64)
     if n <= rows:
         return tile(X)
     tiles = jnp.pad(X, ((0, -n % rows), (0, 0))).reshape(-1, rows, X.shape[1])

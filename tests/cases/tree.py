@@ -1,6 +1,4 @@
-from jaxreg.models.model_tree import ModelTree
-from jaxreg.models.tree import RegressionTree
-from jaxreg.sklearn import tree as sklearn
+from jaxreg import ModelTree, RegressionTree, sklearn
 from tests.cases import Case
 
 # Splits, pruning and the choice of terms are steps, and have no derivative. The gradients below

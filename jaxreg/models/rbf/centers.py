@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core import memory
-from jaxreg.core.checks import as_float
+from jaxreg.core.checks import as_float, refuse_non_finite
 from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, SHARE, UNIT, Hyper, hyper, option, tolerance
 from jaxreg.core.info import Status
 from jaxreg.models.rbf.stages import CenterRule, Placement, RBFTask, WidthRule
@@ -36,6 +36,14 @@ class GivenCenters(CenterRule):
     """The centres that you give, a row each."""
 
     centers: Float[Array, "k d"] = eqx.field(converter=lambda a: as_float(a, "centers"))
+
+    def __check_init__(self) -> None:
+        if self.centers.ndim != 2 or self.centers.size == 0:
+            raise ValueError(
+                f"centers must have shape (centres, features); got {self.centers.shape}. "
+                "To set only their number, use n_centers."
+            )
+        refuse_non_finite(self.centers, "centers")
 
     def choose(self, task: RBFTask, widths: WidthRule, key: PRNGKeyArray) -> Array:
         return self.centers
@@ -127,7 +135,7 @@ class IncrementalCenters(CenterRule):
     decay: Hyper = hyper(NON_NEGATIVE, 1.0)
     min_rate: Hyper = hyper(NON_NEGATIVE, 0.01)
     max_iter: int = option(10, least=1)
-    n_initial: int = option(1, least=1)
+    n_initial: int = option(1, least=0)
 
     def choose(self, task: RBFTask, widths: WidthRule, key: PRNGKeyArray) -> Placement:
         state = incremental.cluster(*_incremental_start(self, task, step_limit(self.max_iter), key))

@@ -61,7 +61,7 @@ def forward(moving: RBFLayer, fixed: Fixed, X: Array) -> Array:
 def result(
     moving: RBFLayer, start: RBFLayer, scale: Scale, first: FitInfo, info: FitInfo
 ) -> tuple[RBFLayer, FitInfo]:
-    """The trained layer in the target's units, and the status, which is the start's if it failed."""
+    """The trained layer in the target's units, and the status: the start's, if that failed."""
     if moving.weights is not None:
         weights, bias = moving.weights * scale.spread, moving.bias * scale.spread + scale.level
         moving = _with_output(moving, weights, bias)

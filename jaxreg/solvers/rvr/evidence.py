@@ -154,22 +154,33 @@ def left_out(tableau: Tableau, least: Array | float) -> tuple[Array, Array]:
     active, pivot, last = jnp.isfinite(ratio), jnp.diagonal(T)[:-1], T[-1, :-1]
     A = jnp.where(active, -1 / pivot - ratio, pivot)
     floor = jnp.where(active, 16 * eps_of(T) * ratio, least + (100 * eps_of(T)) ** 2)
-    return jnp.where(A > floor, A, 0), jnp.where(active, -last / pivot, last)
+    return jnp.where(floor < A, A, 0), jnp.where(active, -last / pivot, last)
 
 
-def change(tableau: Tableau, i: Int[Array, ""], new: Float[Array, ""]) -> Tableau:
-    """Add, re-estimate or delete basis i, by one rank-one update."""
-    T, ratio = tableau
-    t, old = T[i], ratio[i]
-    adding, deleting = jnp.isinf(old), jnp.isinf(new)
-    A = jnp.where(adding, t[i], -1 / t[i] - old)
-    pivot = jnp.where(deleting, A, -1 / (A + new))
-    row = jnp.where(adding, -pivot, jnp.where(deleting, -1, pivot) / t[i])
-    outer = jnp.where(adding, pivot, jnp.where(deleting, -1 / t[i], (new - old) * row))
-    here = jnp.arange(len(t)) == i
-    edge = jnp.where(here, pivot, row * t)
-    T = jnp.where(here[None], edge[:, None], T + (outer * t)[:, None] * t[None])
-    return Tableau(jnp.where(here[:, None], edge[None], T), jnp.where(here[:-1], new, ratio))
+class Change(NamedTuple):
+    """Adding, re-estimating or deleting a basis: a rank-one update, and a new row and column i."""
+
+    i: Int[Array, ""]
+    ratio: Float[Array, ""]
+    left: Float[Array, " p+1"]
+    right: Float[Array, " p+1"]
+    edge: Float[Array, " p+1"]
+
+    @classmethod
+    def of(cls, tableau: Tableau, i: Array, new: Array) -> "Change":
+        t, old = tableau.T[i], tableau.ratio[i]
+        adding, deleting = jnp.isinf(old), jnp.isinf(new)
+        A = jnp.where(adding, t[i], -1 / t[i] - old)
+        pivot = jnp.where(deleting, A, -1 / (A + new))
+        row = jnp.where(adding, -pivot, jnp.where(deleting, -1, pivot) / t[i])
+        outer = jnp.where(adding, pivot, jnp.where(deleting, -1 / t[i], (new - old) * row))
+        return cls(i, new, outer * t, t, jnp.where(jnp.arange(len(t)) == i, pivot, row * t))
+
+    def apply(self, tableau: Tableau) -> Tableau:
+        T = tableau.T + self.left[:, None] * self.right[None]
+        T = lax.dynamic_update_index_in_dim(T, self.edge, self.i, 0)
+        T = lax.dynamic_update_index_in_dim(T, self.edge, self.i, 1)
+        return Tableau(T, jnp.where(jnp.arange(len(T) - 1) == self.i, self.ratio, tableau.ratio))
 
 
 class Posterior(NamedTuple):

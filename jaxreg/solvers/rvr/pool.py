@@ -3,23 +3,28 @@
 A sweep scores every candidate in one pass, then takes many cheap steps on the pool's tableau.
 """
 
+import math
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import add_diagonal, cho_solve, cholesky, eps_of, matmul
-from jaxreg.core.tracing import select
+from jaxreg.core.tracing import select, when
 from jaxreg.solvers import driver
 from jaxreg.solvers.rvr import evidence
-from jaxreg.solvers.rvr.evidence import Factored, Posterior, Tableau
+from jaxreg.solvers.rvr.evidence import Change, Factored, Posterior, Tableau
 from jaxreg.solvers.rvr.problem import Candidates, Problem, candidates
 
 POOL = 64
-_STEPS = 512
+_STEPS = 2048
 _ADD = 0.5
-_DROP = 1e-3
+_DROP = 1e-2
+_DAMPING = (1e-3, 1.0)
+_PROBE_NOISE = 1e-2
 _PATIENCE = 20
 
 
@@ -54,6 +59,8 @@ class _State(Search):
     record: Float[Array, " 2"]
     """The objective and the optimality at the last sweep that made clear progress."""
     idle: Int[Array, ""]
+    probe: Bool[Array, ""]
+    """Whether the fit has converged, and the next sweep is to look for a better optimum."""
 
 
 def slots(p: Problem) -> int:
@@ -89,14 +96,15 @@ def _score(c: Candidates, s: _State, size: int) -> tuple[Array, Array]:
 
 
 def _ascend(
-    p: Problem, start: Tableau, square: Array, held: Array, steps: Array
+    p: Problem, start: Tableau, least: Array, square: Array, held: Array, steps: Array, cold: Array
 ) -> tuple[Tableau, Array, Array, Array]:
-    """Greedy updates: the result, their gain, and the best first gain with and without capacity."""
-    # An entry that has shrunk this much since the factorisation holds mostly rounding error.
-    least = 1e3 * eps_of(square) * jnp.abs(jnp.diagonal(start.T))
+    """Greedy updates: the result, their gain, and the best first gain with and without capacity.
 
-    def choose(tableau: Tableau) -> tuple[Array, ...]:
-        noise = evidence.best_noise(p, tableau.T[-1, -1], tableau.ratio, square)
+    They take the noise to be `cold` times its value, and trust no diagonal entry below `least`.
+    """
+
+    def choose(tableau: Tableau) -> tuple[Any, ...]:
+        noise = cold * evidence.best_noise(p, tableau.T[-1, -1], tableau.ratio, square)
         A, q = evidence.left_out(tableau, least[:-1])
         best, wanted = evidence.update(p, A, q, tableau.ratio, square, noise)
         active = jnp.isfinite(tableau.ratio)
@@ -104,89 +112,121 @@ def _ascend(
         # Deletions come first. Additions count for less, so that no copy of an active basis enters.
         merit = jnp.where(active, jnp.where(jnp.isinf(best) & ~held, jnp.inf, gain), _ADD * gain)
         i = jnp.argmax(merit)
-        return i, best[i], gain[i], merit[i], jnp.max(gain), jnp.max(wanted)
+        return Change.of(tableau, i, best[i]), gain[i], merit[i], jnp.max(gain), jnp.max(wanted)
 
-    first = choose(start)
-    enough = _ADD * jnp.maximum(p.tol, _DROP * jnp.minimum(first[4], 1))
+    *first, optimality, wanted = choose(start)
+    enough = _ADD * jnp.maximum(p.tol, _DROP * jnp.minimum(optimality, 1))
 
-    def going(carry: tuple[Array, Tableau, Array, tuple[Array, ...]]) -> Array:
-        left, tableau, _, (_, _, _, merit) = carry
+    def going(carry: tuple[Any, ...]) -> Array:
+        left, tableau, _, _, _, merit = carry
         return (left > 0) & (merit > enough) & (tableau.T[-1, -1] >= least[-1])
 
-    def step(carry: tuple[Array, Tableau, Array, tuple[Array, ...]]) -> tuple[Array, ...]:
-        left, tableau, total, (i, new, gain, _) = carry
-        tableau = evidence.change(tableau, i, new)
-        return left - 1, tableau, total + gain, choose(tableau)[:4]  # type: ignore[return-value]
+    # The next change is carried: within one step, XLA would work it out again for every entry.
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        left, tableau, total, change, gain, _ = carry
+        tableau = change.apply(tableau)
+        return left - 1, tableau, total + gain, *choose(tableau)[:3]
 
-    _, end, total, _ = lax.while_loop(going, step, (steps, start, jnp.zeros_like(p.tol), first[:4]))
-    return end, total, first[4], first[5]
+    _, end, total, *_ = lax.while_loop(going, step, (steps, start, jnp.zeros_like(p.tol), *first))
+    return end, total, optimality, wanted
 
 
-def _newton(p: Problem, at: Posterior, held: Array) -> tuple[Array, Array]:
-    """The ratios after a damped Newton step, and the size of the slope before it.
+def _climb(
+    p: Problem, start: Tableau, square: Array, held: Array, s: _State
+) -> tuple[Tableau, Array, Array, Array]:
+    """`_ascend`, after some steps at a much lower noise if this sweep is a probe.
 
-    Single updates crawl where similar bases trade variance, and this moves them together.
+    Signal that no single basis can explain passes for noise, and then keeps every basis out.
     """
-    g = jnp.where(held, 0, evidence.slope(p, at))
-    steepest = jnp.max(jnp.abs(g))
-    J = add_diagonal(evidence.curvature(p, at), steepest + held)
-    move = -cho_solve(cholesky(J), g)
-    move = jnp.where(jnp.isfinite(move) & ~held, move / jnp.maximum(jnp.max(jnp.abs(move)), 1), 0)
-    return at.ratio * jnp.exp(move), steepest
+    # An entry that has shrunk this much since the factorisation holds mostly rounding error.
+    least = 1e3 * eps_of(square) * jnp.abs(jnp.diagonal(start.T))
+    steps, cold = jnp.stack([s.steps // 8, s.steps]), jnp.array([_PROBE_NOISE, 1], square.dtype)
+
+    def phase(k: Array, carry: tuple[Tableau, Array, Array, Array]) -> Any:
+        return _ascend(p, carry[0], least, square, held, steps[k], cold[k])
+
+    zero = jnp.zeros_like(p.tol)
+    return lax.fori_loop(jnp.int32(~s.probe), jnp.int32(2), phase, (start, zero, zero, zero))
+
+
+def _rounding(p: Problem, at: Factored) -> Array:
+    """How far rounding can move the objective."""
+    total = jnp.sum(p.w)
+    return 8 * eps_of(total) * (jnp.abs(at.objective) + jnp.sqrt(total / at.noise) + total)
+
+
+def _polish(
+    p: Problem,
+    data: Array,
+    before: Factored,
+    start: Tableau,
+    gained: Array,
+    square: Array,
+    held: Array,
+) -> tuple[Factored, Array]:
+    """Factor after the boldest Newton step that does no harm, and say whether there was one.
+
+    Single updates crawl where similar bases trade variance, and Newton's method moves them together.
+    The last attempt takes no step. `start` should exceed `before` by `gained`.
+    """
+    at = Posterior.of(p, start, square)
+    g, J = jnp.where(held, 0, evidence.slope(p, at)), evidence.curvature(p, at)
+    steepest, rounding = jnp.max(jnp.abs(g)), _rounding(p, before)
+    damping = steepest * jnp.array([*_DAMPING, 1], g.dtype)
+
+    def attempt(carry: tuple[Array, Factored, Array]) -> tuple[Array, Factored, Array]:
+        k, previous, _ = carry
+        move = -cho_solve(cholesky(add_diagonal(J, damping[k] + held)), g)
+        last, usable = k == len(_DAMPING), jnp.isfinite(move).all()
+        move = jnp.where(held | last, 0, move / jnp.maximum(jnp.max(jnp.abs(move)), 1))
+        ratio = at.ratio * jnp.exp(move)
+        after = when(usable | last, lambda _: evidence.factor(p, data, ratio, square), previous)
+        rise = after.objective - before.objective - jnp.where(last, 0, gained)
+        flatter = jnp.abs(evidence.slope(p, Posterior.of(p, after.tableau, square))).max() < steepest
+        better = (rise > rounding) | ((rise >= -rounding) & flatter)
+        return k + 1, after, jnp.where(last, rise >= -rounding, usable & better)
+
+    return lax.while_loop(
+        lambda carry: (carry[0] <= len(_DAMPING)) & ~carry[2],
+        attempt,
+        (jnp.int32(0), before, jnp.bool_(False)),
+    )[1:]
 
 
 def _sweep(c: Candidates, s: _State, size: int) -> _State:
     p = c.problem
     cache, promise = _score(c, s, size)
-    top, chosen = lax.top_k(promise.astype(jnp.float32), min(POOL, p.count))
+    top, chosen = lax.top_k(promise.astype(jnp.float32), size)
     ratio, slot = s.ratio[:size], jnp.arange(size, dtype=jnp.int32)
     count = jnp.isfinite(ratio).sum(dtype=jnp.int32)
-    pick = jnp.clip(slot - count, 0, len(top) - 1)
+    pick = jnp.maximum(slot - count, 0)
     index = jnp.where(slot < count, s.index[:size], chosen[pick])
-    used = (slot < count) | ((slot < count + len(top)) & (top[pick] > -jnp.inf))
+    used = (slot < count) | (top[pick] > -jnp.inf)
     rows, square = jnp.where(used[:, None], c.rows(index), 0), jnp.where(used, c.square[index], 1)
     data = evidence.compress(rows, c.target)
 
     # Without the constant, a wide kernel's columns look useless one at a time, so it starts held.
     held = (index == 0) & (slot < count) & (s.info.n_iter == 0)
     before = evidence.factor(p, data, ratio, square)
-    ascended, gained, optimality, wanted = _ascend(p, before.tableau, square, held, s.steps)
-    polished, steepest = _newton(p, Posterior.of(p, ascended, square), held)
-
-    total = jnp.sum(p.w)
-    rounding = (
-        8 * eps_of(ratio) * (jnp.abs(before.objective) + jnp.sqrt(total / before.noise) + total)
-    )
-
-    def attempt(carry: tuple[Array, Factored, Array]) -> tuple[Array, Factored, Array]:
-        bold = carry[0] == 0
-        after = evidence.factor(p, data, jnp.where(bold, polished, ascended.ratio), square)
-        rise = after.objective - before.objective - jnp.where(bold, gained, 0)
-        flatter = (
-            jnp.abs(evidence.slope(p, Posterior.of(p, after.tableau, square))).max() <= steepest
-        )
-        return carry[0] + 1, after, (rise > rounding) | ((rise >= -rounding) & (flatter | ~bold))
-
-    _, after, sound = lax.while_loop(
-        lambda carry: (carry[0] < 2) & ~carry[2], attempt, (jnp.int32(0), before, jnp.bool_(False))
-    )
+    ascended, gained, optimality, wanted = _climb(p, before.tableau, square, held, s)
+    after, sound = _polish(p, data, before, ascended, jnp.where(s.probe, 0, gained), square, held)
+    # A probe must win clearly: by about as much as a hundredth off the noise's deviation.
+    sound &= ~s.probe | (after.objective > before.objective + 1 + jnp.sum(p.w) / 100)
     (T, ratio), order, upper, objective, noise = select(sound, after, before)
 
-    active = jnp.isfinite(ratio)
+    active, n_iter = jnp.isfinite(ratio), s.info.n_iter + 1
+    optimality = jnp.where(s.probe, s.info.optimality, optimality)
+    optimality = jnp.where(s.probe & sound, objective - before.objective, optimality)
     optimality = jnp.where(held.any(), jnp.maximum(optimality, 2 * p.tol), optimality)
-    progress = (objective > s.record[0] + rounding) | (optimality < s.record[1] / 2)
+    progress = (objective > s.record[0] + _rounding(p, before)) | (optimality < s.record[1] / 2)
     idle = jnp.where(progress, 0, s.idle + 1)
-    finite = jnp.isfinite(objective + jnp.max(c.square))
-    info = FitInfo.after_step(
-        s.info.n_iter + 1,
-        jnp.where(finite, optimality, jnp.nan),
-        p.tol,
-        p.max_iter,
-        idle > _PATIENCE,
-    )
+    checked = jnp.where(jnp.isfinite(objective + jnp.max(c.square)), optimality, jnp.nan)
+    info = FitInfo.after_step(n_iter, checked, p.tol, p.max_iter, idle > _PATIENCE)
+    info = info.mark(Status.CAPACITY, info.converged & ~s.probe & (wanted > p.tol))
+    probe = info.converged & ~s.probe & (n_iter < p.max_iter)
     return _State(
-        info=info.mark(Status.CAPACITY, info.converged & (wanted > p.tol)),
-        size=active.sum(dtype=jnp.int32) + POOL,
+        info=info.mark(Status.RUNNING, probe),
+        size=jnp.maximum(s.size, active.sum(dtype=jnp.int32) + POOL),
         index=s.index.at[:size].set(index[order]),
         ratio=s.ratio.at[:size].set(ratio[order]),
         trace=s.traced(objective),
@@ -198,6 +238,7 @@ def _sweep(c: Candidates, s: _State, size: int) -> _State:
         steps=jnp.clip(jnp.where(sound, 2 * s.steps, s.steps // 8), 1, _STEPS),
         record=jnp.where(progress, jnp.stack([objective, optimality]), s.record),
         idle=idle,
+        probe=probe,
     )
 
 
@@ -220,11 +261,14 @@ def _start(p: Problem) -> tuple[Candidates, _State]:
         steps=jnp.int32(_STEPS),
         record=jnp.array([-jnp.inf, jnp.inf], dtype),
         idle=jnp.int32(0),
+        probe=jnp.bool_(False),
     )
 
 
 def search(p: Problem) -> tuple[Search, Float[Array, " c"]]:
     """Sweep from the empty model. Also returns the candidates' squared lengths."""
     c, start = _start(p)
-    end = driver.run(_sweep, c, start, driver.ladder(2 * POOL, slots(p)))
+    # The pool fills its rung, so an eager fit keeps to the four rungs that a trace would take.
+    rungs = driver.ladder(2 * POOL, slots(p))
+    end = driver.run(_sweep, c, start, rungs[:: -math.ceil(len(rungs) / 4)][::-1])
     return Search(end.info, end.size, end.index, end.ratio, end.trace), c.square

@@ -91,16 +91,16 @@ class Passes:
         empty = jax.tree.map(lambda a: jnp.zeros((most, *a.shape), a.dtype), shapes)
         return self._each_tile(put, empty)
 
-    def total(self, add: Callable[[Array, Tile], Array], shape: tuple[int, ...]) -> Array:
-        """Fold `add` over the tiles, starting from zeros."""
+    def total(self, add: Callable[[Array, Tile], Array], shape: tuple[int, ...], start: float = 0) -> Array:
+        """Fold `add` over the tiles, from an array that is filled with `start`."""
 
         def tile(i: Array) -> Any:
             if self._stored is None:
                 return self._gather(i)
             return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, i, 0, False), self._stored)
 
-        zero = jnp.zeros(shape, self._table.X.dtype)
-        return self._each_tile(lambda i, total: add(total, tile(i)), zero)
+        first = jnp.full(shape, start, self._table.X.dtype)
+        return self._each_tile(lambda i, total: add(total, tile(i)), first)
 
     def histogram(
         self, term: Callable[[Tile], tuple[Array, Array]], columns: int, channels: int

@@ -15,14 +15,14 @@ from jaxreg.core.linalg import safe_divide, sum_over_tiles
 from jaxreg.solvers.tree import growth, moments
 from jaxreg.solvers.tree.bins import column_mask, resolution, row_counts
 from jaxreg.solvers.tree.growth import Growth
-from jaxreg.solvers.tree.linear_splits import Variables
+from jaxreg.solvers.tree.moments import Variables
 from jaxreg.solvers.tree.splits import keep_where
 
 
 class _Summary(NamedTuple):
     """Each node's rows. `mean` and `scatter` are scaled, and `mean` is measured from `origin`."""
 
-    count: Float[Array, " nodes"]
+    rows: Float[Array, " nodes"]
     weight: Float[Array, " nodes"]
     origin: Float[Array, "nodes q"]
     mean: Float[Array, "nodes q"]
@@ -74,7 +74,7 @@ def _summarise(tree: Growth, variables: Variables, w: Array, depth: int) -> _Sum
         gap = (b.origin - a.origin) / variables.scale[None, :-1] + (b.mean - a.mean)
         between = (gap * (a.weight * share)[:, None])[:, :, None] * gap[:, None, :]
         merged = _Summary(
-            a.count + b.count,
+            a.rows + b.rows,
             weight,
             a.origin,
             a.mean + share[:, None] * gap,
@@ -92,7 +92,7 @@ def _worth_keeping(
     tree: Growth, nodes: _Summary, error: Array, parameters: Array, pruning: Array
 ) -> Bool[Array, " nodes"]:
     """Whether each subtree, itself pruned, beats its root's model in adjusted error."""
-    n, negligible = nodes.count, resolution(error) * nodes.scatter[:, -1, -1]
+    n, negligible = nodes.rows, resolution(error) * nodes.scatter[:, -1, -1]
 
     def adjusted(error: Array, v: Array) -> Array:
         return jnp.where(n > v, error * (n + pruning * v) / (n - v), jnp.inf)
@@ -116,7 +116,7 @@ def _smooth(
     the data's units, and each `value` is a prediction at its own node's origin.
     """
     parent = growth.parents_of(tree.left, tree.right)
-    pull = jnp.where(parent == jnp.arange(len(parent)), 0, safe_divide(k, nodes.count + k))
+    pull = jnp.where(parent == jnp.arange(len(parent)), 0, safe_divide(k, nodes.rows + k))
     step = nodes.origin - nodes.origin[parent]
 
     def descend(_: Array, maps: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -147,7 +147,7 @@ def finish(
     variables, numeric = Variables.of(X, y, w), ~column_mask(nominal, X.shape[1])
     nodes, scale = _summarise(tree, variables, w, depth), variables.scale[:-1]
     fit = jax.vmap(moments.node_model, (0, 0, None, None))
-    slopes, error, parameters = fit(nodes.scatter, nodes.count, numeric, alpha)
+    slopes, error, parameters = fit(nodes.scatter, nodes.rows, numeric, alpha)
     keep = _worth_keeping(tree, *lax.stop_gradient((nodes, error, parameters, pruning)))
     value = scale[-1] * (nodes.mean[:, -1] - jnp.sum(slopes * nodes.mean[:, :-1], axis=1))
     coef = slopes * (scale[-1] / scale[:-1])[None]

@@ -5,6 +5,7 @@ propose four cuts instead. The proposals are fitted in full, and the best one is
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,11 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxreg.core.linalg import matmul, safe_divide, weighted_mean
+from jaxreg.core.linalg import matmul, safe_divide
 from jaxreg.solvers.tree import growth, moments
 from jaxreg.solvers.tree.batch import Batch, Passes, Tile, slots_for
-from jaxreg.solvers.tree.bins import column_mask, column_range, resolution, tabulate
+from jaxreg.solvers.tree.bins import column_mask, resolution, tabulate
 from jaxreg.solvers.tree.growth import Growth, Problem, Search
+from jaxreg.solvers.tree.moments import Variables
 from jaxreg.solvers.tree.splits import (
     COUNT,
     TARGET,
@@ -29,33 +31,10 @@ from jaxreg.solvers.tree.splits import (
 )
 
 _PROPOSALS, _MOVES = 4, 2
+_FINE = _PROPOSALS + _MOVES
+_NEARLY_EXACT = 1e-3
 _Y, _X, _XX, _XR, _CHANNELS = range(3, 8)
 """Further channels of the histogram, whose target is the residual r of the node's own model."""
-
-
-class Variables(eqx.Module):
-    """The features with missing values filled in, the target and a 1; and each one's range."""
-
-    values: Float[Array, "n d+2"]
-    scale: Float[Array, " d+2"]
-    fill: Float[Array, " d"]
-
-    @classmethod
-    def of(cls, X: Array, y: Array, w: Array) -> "Variables":
-        known = ~jnp.isnan(X) & (w[:, None] > 0)
-        weights = jnp.where(known, (w / w.max())[:, None], 0)
-        weights = jnp.where(known.any(axis=0)[None], weights, 1)
-        fill = jax.vmap(weighted_mean, 1)(jnp.where(known, X, 0), weights)
-        values = jnp.column_stack(
-            [jnp.where(known, X, fill[None]), jnp.where(w > 0, y, 0), jnp.ones_like(y)]
-        )
-        return cls(values, column_range(values, w), fill)
-
-    def about(self, origin: Float[Array, "*m d+2"], rows: Array) -> Float[Array, "*m d+2"]:
-        """The rows as scaled differences from the row `origin`, except that the 1 stays."""
-        varies = jnp.arange(len(self.scale)) < len(self.scale) - 1
-        varies, scale = (jnp.expand_dims(a, range(rows.ndim)) for a in (varies, self.scale))
-        return (self.values[rows] - jnp.where(varies, origin, 0)) * (1 / scale)
 
 
 def _plane(raw: Array, count: Array, numeric: Array) -> tuple[Array, Array]:
@@ -173,19 +152,52 @@ class _Nodes:
             Histogram.of(sums, table), table, gains, self.problem.min_leaf, self.noise
         )
 
-    def moved(self, splits: Splits, planes: Float[Array, "slots 2 q"]) -> tuple[Splits, Array]:
-        """The cut of the same feature that best shares the rows between two given models."""
-        table = self.table
+    def _around(self, splits: Splits) -> tuple[Array, Array, Array]:
+        """The span of the two bins beside each threshold, and whether there is such a span."""
+        table, cut = self.table, splits.threshold[:, None]
+        low, high = table.low[splits.feature], table.high[splits.feature]
+        start = jnp.where(low < cut, low, -jnp.inf).max(axis=1)
+        span = jnp.where(high >= cut, high, jnp.inf).min(axis=1) - start
+        return start, span, self.numeric[splits.feature] & jnp.isfinite(span)
+
+    def moved(
+        self, splits: Splits, planes: Float[Array, "slots 2 q"], finely: Array
+    ) -> tuple[Splits, Array]:
+        """The cut of the same feature that best shares the rows between two given models.
+
+        With `finely`, the two bins beside the present cut are divided again. Otherwise a kink or
+        a step inside a bin would need a leaf of its own.
+        """
+        table, n_bins = self.table, self.table.n_bins
+        start, span, divisible = self._around(splits)
+
+        def locate(tile: Tile) -> tuple[Array, Array]:
+            slot = tile.slot[:, None]
+            x = table.X[tile.rows, splits.feature[slot]]
+            # An irrational offset keeps values that lie on a grid away from the edges of cells.
+            fine = jnp.clip((x - start[slot]) / span[slot] * (n_bins - 1) + 0.5**0.5, 0, n_bins - 1)
+            bins = table.bins[tile.rows, splits.feature[slot]].astype(jnp.int32)
+            divided = finely & divisible[slot] & ~jnp.isnan(x)
+            return x, jnp.where(divided, fine.astype(jnp.int32), bins)
 
         def term(tile: Tile) -> tuple[Array, Array]:
             errors = matmul(planes[tile.slot], tile.extra) ** 2
-            excess = tile.w * (errors[:, 0] - errors[:, 1])
-            bins = table.bins[tile.rows, splits.feature[tile.slot][:, None]]
-            return bins[..., None], jnp.stack([tile.copies, tile.w, excess], axis=-1)[:, :, None]
+            values = tile.copies, tile.w, tile.w * (errors[:, 0] - errors[:, 1])
+            return locate(tile)[1][..., None], jnp.stack(values, axis=-1)[:, :, None]
 
+        def widen(bounds: Array, tile: Tile) -> Array:
+            x, bins = locate(tile)
+            cells = bounds.at[tile.slot[:, None], jnp.where(tile.copies > 0, bins, n_bins)]
+            return cells.max(jnp.stack([-x, x], axis=-1), mode="drop")
+
+        bounds = lax.cond(
+            finely,
+            lambda: self.passes.total(widen, (self.slots, n_bins, 2), -jnp.inf),
+            lambda: jnp.stack([-table.low[splits.feature], table.high[splits.feature]], axis=-1),
+        )
         sums = self.passes.histogram(term, 1, 3)
         found = best_splits(
-            Histogram.of(sums, table, column=splits.feature),
+            Histogram.of_one(sums, table, splits.feature, -bounds[..., 0], bounds[..., 1]),
             table,
             lambda left, right: -left[None, ..., TARGET],
             self.problem.min_leaf,
@@ -194,36 +206,54 @@ class _Nodes:
         return jax.tree.map(lambda a: a[0], found)  # type: ignore[no-any-return]
 
 
+class _Best(NamedTuple):
+    """Each node's best split so far, the residual vectors of its two sides, and their error."""
+
+    splits: Splits
+    planes: Float[Array, "slots 2 q"]
+    error: Float[Array, " slots"]
+
+
 def _search(problem: Problem, batch: Batch) -> tuple[Splits, Array]:
     nodes = _Nodes(problem, batch)
     raw, plane, error = nodes.planes(None)
     proposals = nodes.proposals(raw, plane)
     negligible = resolution(raw) * jax.vmap(moments.centred)(raw)[2][:, -1, -1]
 
-    def attempt(i: Array, best: tuple[Splits, Array, Array]) -> tuple[Splits, Array, Array]:
+    def nearly_exact(best: _Best) -> Array:
+        return best.error < _NEARLY_EXACT * error
+
+    def attempt(i: Array, best: _Best) -> _Best:
+        """Try a proposal, a move, or from `_FINE` on a move inside the bins."""
         splits, score = lax.cond(
             i < _PROPOSALS,
             lambda: jax.tree.map(lambda a: a[i], proposals),
-            lambda: nodes.moved(*best[:2]),
+            lambda: nodes.moved(best.splits, best.planes, i >= _FINE),
         )
 
-        def fit() -> tuple[Array, Array, Array]:
+        def fit() -> tuple[Array, Array]:
             _, planes, errors = nodes.planes(splits)
-            left = errors[0::2] + errors[1::2]
-            return planes.reshape(best[1].shape), left, left < best[2] - negligible
+            return planes.reshape(best.planes.shape), errors[0::2] + errors[1::2]
 
-        # A move cannot raise the error of the models that it is given, so the last needs no fit.
-        planes, left, wins = lax.cond(
-            i < _PROPOSALS + _MOVES - 1, fit, lambda: (*best[1:], best[2] < jnp.inf)
-        )
-        return keep_where(wins & (score > -jnp.inf), (splits, planes, left), best)
+        # A move cannot raise the error of the models that it is given, so late ones are not
+        # judged. Only where noise does not hide it is a cut worth placing to the last row.
+        judged = i < _FINE - 1
+        refit = judged | ((i == _FINE) & nearly_exact(best).any())
+        planes, left = lax.cond(refit, fit, lambda: (best.planes, best.error))
+        wins = jnp.where(judged, left < best.error - negligible, (i <= _FINE) | nearly_exact(best))
+        new = _Best(splits, planes, jnp.where(judged, left, best.error))
+        return keep_where(wins & (score > -jnp.inf), new, best)
+
+    def step(i: Array, best: _Best) -> _Best:
+        needed = (i <= _FINE) | nearly_exact(best).any()
+        return lax.cond(needed, attempt, lambda _, best: best, i, best)  # type: ignore[no-any-return]
 
     blank = Splits.blank(nodes.slots, problem.table)
-    start = blank, jnp.stack([plane, plane], axis=1), jnp.full_like(error, jnp.inf)
-    splits, _, left = lax.fori_loop(0, _PROPOSALS + _MOVES, attempt, start)
-    return splits, jnp.where(
-        (error > negligible) & (left < jnp.inf), jnp.maximum(error - left, 0), -1
-    )
+    start = _Best(blank, jnp.stack([plane, plane], axis=1), jnp.full_like(error, jnp.inf))
+    shares_bins = len(batch.order) > problem.table.n_bins
+    best = lax.fori_loop(0, _FINE + 2 * shares_bins, step, start)
+    divides = (error > negligible) & (best.error < jnp.inf)
+    return best.splits, jnp.where(divides, jnp.maximum(error - best.error, 0), -1)
 
 
 @eqx.filter_jit

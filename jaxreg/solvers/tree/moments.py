@@ -4,12 +4,39 @@ A sweep gives the coefficients, the error and the inverse at once, and dropping 
 rank-one update. The last variable is always the target. Callers `vmap` over nodes.
 """
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.core.linalg import add_diagonal, safe_divide, safe_sqrt
-from jaxreg.solvers.tree.bins import resolution
+from jaxreg.core.linalg import add_diagonal, eps_of, safe_divide, safe_sqrt, weighted_mean
+from jaxreg.solvers.tree.bins import column_range, resolution
+
+
+class Variables(eqx.Module):
+    """The features with missing values filled in, the target and a 1; and each one's range."""
+
+    values: Float[Array, "n d+2"]
+    scale: Float[Array, " d+2"]
+    fill: Float[Array, " d"]
+
+    @classmethod
+    def of(cls, X: Array, y: Array, w: Array) -> "Variables":
+        known = ~jnp.isnan(X) & (w[:, None] > 0)
+        weights = jnp.where(known, (w / w.max())[:, None], 0)
+        weights = jnp.where(known.any(axis=0)[None], weights, 1)
+        fill = jax.vmap(weighted_mean, 1)(jnp.where(known, X, 0), weights)
+        values = jnp.column_stack(
+            [jnp.where(known, X, fill[None]), jnp.where(w > 0, y, 0), jnp.ones_like(y)]
+        )
+        return cls(values, column_range(values, w), fill)
+
+    def about(self, origin: Float[Array, "*m d+2"], rows: Array) -> Float[Array, "*m d+2"]:
+        """The rows as scaled differences from the row `origin`, except that the 1 stays."""
+        varies = jnp.arange(len(self.scale)) < len(self.scale) - 1
+        varies, scale = (jnp.expand_dims(a, range(rows.ndim)) for a in (varies, self.scale))
+        return (self.values[rows] - jnp.where(varies, origin, 0)) * (1 / scale)
 
 
 def centred(raw: Float[Array, "q+1 q+1"]) -> tuple[Array, Array, Array]:
@@ -64,7 +91,8 @@ def _useful_terms(A: Array, terms: Array, count: Array) -> Bool[Array, " q-1"]:
         tied = loss <= loss.min() * (1 + resolution(A) ** 0.25)
         k = len(terms) - 1 - jnp.argmax(tied[::-1])
         freedom = count - terms.sum().astype(count.dtype) - 1
-        useless = terms.any() & (loss[k] * freedom <= cost * A[-1, -1])
+        useless = (loss[k] * freedom <= cost * A[-1, -1]) | (loss[k] <= eps_of(A))
+        useless &= terms.any()
         A = A - A[k][:, None] * A[k][None] / A[k, k]
         return A, terms & ~(useless & (jnp.arange(len(terms)) == k)), useless
 

@@ -63,25 +63,33 @@ class Histogram(eqx.Module):
         sums: The last cell holds the rows whose value is missing.
         labels: The bin that each of the other cells stands for, ascending.
         columns: Which features these are.
+        low, high: The least and greatest value in each bin.
         maybe_nominal: The places in `columns` that can hold a nominal feature.
     """
 
     sums: Float[Array, "cells+1 nodes columns channels"]
     labels: Int[Array, "cells nodes columns"]
     columns: Int[Array, "nodes columns"]
+    low: Float[Array, "nodes columns bins"]
+    high: Float[Array, "nodes columns bins"]
     maybe_nominal: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(
-        cls, sums: Array, table: Table, labels: Array | None = None, column: Array | None = None
-    ) -> "Histogram":
-        """By default cell i is bin i, and all features are present, not one `column` a node."""
+    def of(cls, sums: Array, table: Table, labels: Array | None = None) -> "Histogram":
+        """The histogram of all features. By default, cell i is bin i."""
         cells, nodes, d = len(sums) - 1, *sums.shape[1:3]
         if labels is None:
             labels = lax.broadcasted_iota(jnp.int32, (cells, nodes, d), 0)
-        if column is None:
-            return cls(sums, labels, lax.broadcasted_iota(jnp.int32, (nodes, d), 1), table.nominal)
-        return cls(sums, labels, column[:, None], (0,) if table.nominal else ())
+        low, high = (jnp.broadcast_to(a, (nodes, *a.shape)) for a in (table.low, table.high))
+        columns = lax.broadcasted_iota(jnp.int32, (nodes, d), 1)
+        return cls(sums, labels, columns, low, high, table.nominal)
+
+    @classmethod
+    def of_one(cls, sums: Array, table: Table, column: Array, low: Array, high: Array) -> "Histogram":
+        """The histogram of one column for each node, in bins of that node's own."""
+        labels = lax.broadcasted_iota(jnp.int32, (len(sums) - 1, len(column), 1), 0)
+        places = (0,) if table.nominal else ()
+        return cls(sums, labels, column[:, None], low[:, None], high[:, None], places)
 
 
 def variance_gain(left: Array, right: Array, channel: int = TARGET) -> Array:
@@ -172,8 +180,8 @@ def best_splits(
         any_missing, any_right = missing[0, node, place, COUNT] > 0, right.any(axis=0)
         larger_left = jnp.sum(jnp.where(before, counts, -counts), axis=0) >= 0
         missing_left = jnp.where(any_missing, chose_left, larger_left)
-        low = table.high[feature, jnp.where(left, bins, 0).max(axis=0)]
-        high = table.low[feature, jnp.where(right, bins, table.n_bins - 1).min(axis=0)]
+        low = histogram.high[node, place, jnp.where(left, bins, 0).max(axis=0)]
+        high = histogram.low[node, place, jnp.where(right, bins, table.n_bins - 1).min(axis=0)]
         middle, margin = _between(low, high)
         threshold, margin = jnp.where(any_right, middle, jnp.inf), jnp.where(any_right, margin, 0)
         # A level that the node never saw goes the way of a missing value.
