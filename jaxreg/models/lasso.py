@@ -64,14 +64,13 @@ def fit_elastic_net(
     """Fit either model to checked data, from the coefficients `start` or from 0."""
     dtype = data.X.dtype
     alpha = alpha_by_feature(model.alpha, model.penalty_factor, data.X.shape[1])
-    default_tol = 1e-9 if dtype == np.float64 else 1e-6
     problem = lasso.Problem(
         data.X,
         data.y,
         data.w,
         l1=alpha * l1_ratio,
         l2=alpha * (1 - l1_ratio),
-        tol=jnp.asarray(default_tol if model.tol is None else model.tol, dtype),
+        tol=jnp.asarray(lasso.default_tol(dtype) if model.tol is None else model.tol, dtype),
         max_iter=step_limit(model.max_iter),
         start=start,
         fit_intercept=model.fit_intercept,

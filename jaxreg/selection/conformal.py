@@ -30,20 +30,20 @@ class ConformalFit(Fitted):
         return self.fitted.predict(X, **options)
 
     def predict_interval(
-        self, X: Any, coverage: float = 0.9, **options: Any
+        self, X: Any, level: float = 0.9, **options: Any
     ) -> tuple[Array, Array]:
-        """The lower and upper ends of intervals that hold at least `coverage` of new targets.
+        """The lower and upper ends of intervals that hold at least `level` of new targets.
 
         That is on average, for new rows that are drawn as the calibration rows were.
         """
-        if not 0 < coverage < 1:
-            raise ValueError(f"coverage must be above 0 and below 1, such as 0.9; got {coverage}.")
+        if not 0 < level < 1:
+            raise ValueError(f"level must be above 0 and below 1, such as 0.9; got {level}.")
         counts = jnp.cumsum(self.weights)
         # The new row counts too, as one more error that could be the largest.
-        rank = jnp.searchsorted(counts, coverage * (counts[-1] + 1) * (1 - 2 * eps_of(counts)))
+        rank = jnp.searchsorted(counts, level * (counts[-1] + 1) * (1 - 2 * eps_of(counts)))
         if not is_traced(rank) and rank == len(counts):
             raise ValueError(
-                f"A coverage of {coverage} needs {coverage / (1 - coverage):.0f} calibration rows "
+                f"A level of {level} needs {level / (1 - level):.0f} calibration rows "
                 f"or more; their weights add up to {float(counts[-1]):g}."
             )
         reach = jnp.append(self.errors, jnp.inf)[rank]

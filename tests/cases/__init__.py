@@ -30,6 +30,12 @@ class Case:
     constant_target: bool = True
     """Whether it fits a constant exactly, as any model with an intercept does."""
 
+    @property
+    def title(self):
+        """Its name in the table of docs/transforms.md."""
+        joint = getattr(self.model, "training", None) == "joint"
+        return type(self.model).__name__ + ('(training="joint")' if joint else "")
+
 
 def all_cases():
     modules = [

@@ -1,7 +1,5 @@
 """Block SMO: pair steps on a block of the worst violators, then one product for all residuals."""
 
-import os
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -15,7 +13,8 @@ from jaxreg.kernels.product import sparse_product
 from jaxreg.solvers.svr import dual, pairs
 from jaxreg.solvers.svr.dual import Problem
 
-_SHARE = float(os.getenv("SH", 0.1))
+_SHARE = 0.1
+"""A block is solved to this share of the whole problem's violation."""
 
 
 class State(dual.State):
@@ -28,7 +27,7 @@ class State(dual.State):
 
 
 def block_size(n: int) -> int:
-    most = int(os.getenv("Q", 512)) if on_cpu() else 1024
+    most = 512 if on_cpu() else 1024
     return n if n <= 1.5 * most else most
 
 

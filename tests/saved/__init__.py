@@ -1,0 +1,17 @@
+"""Model files that released versions wrote. They are never rewritten.
+
+Each holds a fit, the rows to ask it about, and the answers that it gave.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+FOLDER = Path(__file__).parent
+
+
+def answers(fitted, query):
+    methods = ["predict"]
+    if getattr(fitted, "has_std", hasattr(fitted, "predict_std")):
+        methods.append("predict_std")
+    return {name: np.asarray(getattr(fitted, name)(query)) for name in methods}

@@ -1,0 +1,24 @@
+"""Save a fixture for each model that has none."""
+
+import jax
+
+import jaxreg
+from jaxreg.io import TableModel
+from tests.cases import all_cases
+from tests.saved import FOLDER, answers
+from tests.support import table
+
+
+def write(name, model, fitted, query):
+    if not (path := FOLDER / f"{name}.jaxreg").exists():
+        content = {"model": model, "fitted": fitted, "query": query}
+        jaxreg.save(content | {"answers": answers(fitted, query)}, path)
+        print(path.name)
+
+
+with jax.enable_x64(True):
+    X, y, w = table()
+    for case in all_cases():
+        write(case.name, case.model, case.model.fit(X, case.target(y), w), table(seed=1)[0])
+    ridge = jaxreg.Ridge()
+    write("table", ridge, TableModel.fit(ridge, jaxreg.read_table("auto-mpg")), "auto-mpg")
