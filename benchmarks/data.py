@@ -39,6 +39,4 @@ def linear(rows: int, features: int, true_features: int, correlation: float = 0.
     for j in range(1, features):
         X[j] = correlation * X[j - 1] + np.sqrt(1 - correlation**2) * X[j]
     signal = rng.normal(size=true_features) @ X[rng.choice(features, true_features, replace=False)]
-    return split(
-        np.ascontiguousarray(X.T), signal + rng.normal(size=len(signal))
-    )
+    return split(np.ascontiguousarray(X.T), signal + rng.normal(size=len(signal)))

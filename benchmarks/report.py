@@ -70,7 +70,7 @@ def tables(results: list[Result]) -> str:
             f"Measured on {'; '.join(machines)}. Peers: {', '.join(sorted(peers)) or 'none'}.",
             _table("case, work, peer, speed-up, target, wins from rows", ratios),
             _table(
-                "case, library, accuracy, fit s, first call s, transfer s, predict s, runs, peak GB",
+                "case, library, accuracy, fit s, first fit s, transfer s, predict s, runs, peak GB",
                 details,
             ),
         ]

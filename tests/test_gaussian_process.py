@@ -132,7 +132,7 @@ def test_bad_arguments_are_named():
     for call, message in [
         (lambda: GaussianProcess(noise=[0.1, 0.2]).fit(X, Y), f"each of the {N} rows"),
         (lambda: GaussianProcess(per_feature=True).fit(X, Y), "needs optimize"),
-        (lambda: fitted.predict_interval(X, 90), "coverage"),
+        (lambda: fitted.predict_interval(X, 90), "level"),
         (lambda: fitted.sample(X, 0), "random key"),
         (lambda: fitted.sample(X, KEY, 0), "n_samples"),
     ]:

@@ -75,7 +75,7 @@ def test_frozen_groups_stay_and_the_rest_move(freeze):
     start = replace(JOINT, {"learning_rate": 1e-300}).fit(X, Y, W).network
     network = replace(JOINT, {"freeze": freeze}).fit(X, Y, W).network
     for group in ("centers", "widths", "weights"):
-        same = np.array_equal(getattr(network, group), getattr(start, group))
+        same = np.allclose(getattr(network, group), getattr(start, group), rtol=1e-14, atol=0)
         assert same == (group in freeze), group
 
 

@@ -90,13 +90,22 @@ def test_augmented_variance_is_that_of_one_more_basis_and_grows_far_away():
         at = np.r_[np.r_[1, rbf(query[[i]], LINE, 2.0)[0]][kept], 1]
         assert_allclose(augmented[i] ** 2, at @ np.linalg.solve(precision, at), rtol=1e-7)
     assert augmented[0] > 5 * augmented[50]
-    assert fitted.predict_std(query)[0] < fitted.predict_std(query)[50]
+    assert_allclose(augmented[0] ** 2, NOISY.var() + fitted.predict_std(query, False)[0] ** 2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_small_table_is_not_interpolated(seed):
+    X, y, w = table(seed)
+    fitted = RVR(RBF(2.0)).fit(X, y, w)
+    assert fitted.size < N / 2 and fitted.noise > 1e-3
 
 
 def test_noisy_sinc_matches_the_published_error_and_size():
     rng, fine = np.random.default_rng(0), np.linspace(-10, 10, 1000)
     fits = [RVR(RBF(2.5)).fit(LINE, sinc(GRID) + 0.1 * rng.normal(size=100)) for _ in range(40)]
-    assert np.mean([np.sqrt(np.mean((f.predict(col(fine)) - sinc(fine)) ** 2)) for f in fits]) < 0.033
+    assert (
+        np.mean([np.sqrt(np.mean((f.predict(col(fine)) - sinc(fine)) ** 2)) for f in fits]) < 0.033
+    )
     assert np.mean([f.size for f in fits]) <= 7
     assert_allclose(np.mean([f.noise for f in fits]), 0.01, rtol=0.1)
 
@@ -215,7 +224,9 @@ def test_sparse_bayes_finds_the_features_whatever_their_units():
     cov = np.linalg.inv(kept.T @ kept / noise + np.diag(finite(s)))
     assert_allclose(fitted.predict_std(X) ** 2, noise + np.sum(kept @ cov * kept, axis=1))
     other = (X + 1000) * np.array([1, 1e6, 1, 1e-6, 1])
-    assert_allclose(SparseBayes(tol=1e-14).fit(other, y).predict(other), fitted.predict(X), rtol=1e-7)
+    assert_allclose(
+        SparseBayes(tol=1e-14).fit(other, y).predict(other), fitted.predict(X), rtol=1e-7
+    )
 
 
 def test_estimator_with_a_precomputed_kernel():

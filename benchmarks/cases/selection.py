@@ -62,7 +62,9 @@ def sklearn_loop(X: Any, y: Any) -> Any:
 
 LASSO_CV = (
     ours(lasso_cv),
-    Entrant("scikit-learn", sklearn_lasso_cv, requires="sklearn", target=3, prepare=np.asfortranarray),
+    Entrant(
+        "scikit-learn", sklearn_lasso_cv, requires="sklearn", target=3, prepare=np.asfortranarray
+    ),
 )
 KERNEL_CV = (
     ours(kernel_ridge_cv),
@@ -107,7 +109,10 @@ def gradient_case(name: str, model: Any, data: Callable[[int], Data], rows: int)
         "a fit and its gradient in the hyperparameters, under jit",
         data,
         rows,
-        (entrant("jaxreg", jax.grad(loss, has_aux=True)), entrant("the fit alone", loss, target=0.5)),
+        (
+            entrant("jaxreg", jax.grad(loss, has_aux=True)),
+            entrant("the fit alone", loss, target=0.5),
+        ),
         quick_rows=100,
     )
 
@@ -125,7 +130,15 @@ CASES = [
     gradient_case("lasso", jaxreg.Lasso(0.01, tol=1e-6), wide, 2000),
     gradient_case("kernel-ridge", jaxreg.KernelRidge(KERNEL, 0.1), friedman, 6000),
     gradient_case("svr", jaxreg.SVR(KERNEL), friedman, 20_000),
-    Case("gpu-lasso-cv", LASSO_WORK, wide, 2000, (LASSO_CV[0], ours_on_cpu(lasso_cv)), quick_rows=100, **GPU),
+    Case(
+        "gpu-lasso-cv",
+        LASSO_WORK,
+        wide,
+        2000,
+        (LASSO_CV[0], ours_on_cpu(lasso_cv)),
+        quick_rows=100,
+        **GPU,
+    ),
     Case("gpu-kernel-ridge-cv", KERNEL_WORK, friedman, 10_000, KERNEL_CV[:1], **GPU),
     Case("gpu-batch", f"10,000 {BATCH_WORK}", small_problems, 2_000_000, BATCH, **GPU),
 ]

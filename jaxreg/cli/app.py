@@ -61,8 +61,9 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
             except BrokenPipeError:
                 raise  # typer ends quietly
             except (ValueError, OSError, MemoryError, jaxreg.FitError) as error:
-                named = isinstance(error, OSError) and error.filename
-                cause = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[attr-defined]
+                cause = str(error)
+                if isinstance(error, OSError) and error.filename:
+                    cause = f"{error.filename}: {error.strerror}"
                 terminal.tell(f"error: {cause}")
                 raise typer.Exit(1) from None
 

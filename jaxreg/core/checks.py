@@ -74,15 +74,20 @@ def as_data(X: Any, y: Any, sample_weight: Any, *, many_targets: bool) -> Data:
     if target.shape[:1] != (n,) or target.ndim > 1 + many_targets or target.size == 0:
         wanted = f"({n},) or ({n}, targets)" if many_targets else f"({n},)"
         raise ValueError(f"y must have shape {wanted}, as X has {n} rows; got {target.shape}.")
-    w = as_float(
-        np.ones(n) if sample_weight is None else sample_weight, "sample_weight", rows.dtype
-    )
+    w = _ones(rows) if sample_weight is None else sample_weight
+    w = as_float(w, "sample_weight", rows.dtype)
     if w.shape != (n,):
         raise ValueError(f"sample_weight must have shape ({n},), one a row; got {w.shape}.")
     if rows.dtype == np.float32:
         warn_if_narrowed(X, "X")
         warn_if_narrowed(y, "y")
     return Data(rows, target, w)
+
+
+@jax.jit
+def _ones(rows: Array) -> Array:
+    # Without the barrier, XLA would spend minutes folding a million constant weights.
+    return jax.lax.optimization_barrier(jnp.ones(len(rows), rows.dtype))
 
 
 def warn_if_narrowed(value: Any, name: str) -> None:

@@ -153,7 +153,7 @@ def _monomials(terms: ChebyshevTerms, coef: np.ndarray, intercept: np.ndarray) -
         u = Polynomial([-middle[j] * stretch[j], stretch[j]])
         return np.polynomial.Chebyshev.basis(power)(u).coef
 
-    found = collections.defaultdict(float, {(0,) * d: intercept[()]})
+    found: dict[Any, Any] = collections.defaultdict(float, {(0,) * d: intercept[()]})
     for factors, value in zip(_factors(terms.basis, d), coef, strict=True):
         parts = [divmod(int(factor), d) for factor in factors if factor]
         for choice in itertools.product(*(enumerate(in_powers(*part)) for part in parts)):

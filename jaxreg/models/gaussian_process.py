@@ -15,7 +15,7 @@ from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
 from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper, option, tolerance
 from jaxreg.core.info import FitInfo, Status
-from jaxreg.core.linalg import matmul, safe_divide, safe_sqrt, weighted_mean
+from jaxreg.core.linalg import matmul, per_row, safe_divide, safe_sqrt, weighted_mean
 from jaxreg.kernels import Kernel
 from jaxreg.models.posterior import GaussianPredictions, centre, in_batches
 from jaxreg.models.predictors import KernelExpansion, kernel_or_default
@@ -26,7 +26,7 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
     """The posterior process. `kernel` and `noise` are the tuned ones, if the model tunes them.
 
     `factor` is the lower Cholesky factor of √W K √W + diag(noise + jitter), for the training rows
-    `centers` and their `weights`.
+    `centers` and their `weights`. Several targets share one covariance, and their evidences add.
     """
 
     noise: Float[Array, "*n"]
@@ -34,11 +34,11 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
     log_evidence: Float[Array, ""]
     factor: Float[Array, "n n"]
     weights: Float[Array, " n"]
-    targets: Float[Array, " n"]
+    targets: Float[Array, "n *targets"]
 
     outputs = ("coef", "intercept", "log_evidence")
 
-    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, " m"]:
+    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, "m *targets"]:
         """The standard deviation of a new observation, or of f alone.
 
         If each training row has its own noise, a new observation is given their mean.
@@ -51,7 +51,7 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
 
     def sample(
         self, X: Any, key: PRNGKeyArray, n_samples: int = 1, include_noise: bool = False
-    ) -> Float[Array, "n_samples m"]:
+    ) -> Float[Array, "n_samples m *targets"]:
         """Joint draws of f, or of new observations, at the rows of `X`."""
         if not (isinstance(n_samples, Integral) and n_samples >= 1):
             raise ValueError(f"n_samples must be an integer of at least 1; got {n_samples!r}.")
@@ -83,10 +83,13 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
             return gaussian_process.variance(*data, X, include_noise * noise)
 
         # The intercept is NaN after a failed fit under a trace.
-        return in_batches(batch, X, len(self.centers)) + 0 * self.intercept
+        return in_batches(batch, X, len(self.centers)) + 0 * jnp.sum(self.intercept)
+
+    def _for_each_target(self, values: Float[Array, " m"]) -> Float[Array, "m *targets"]:
+        return jnp.broadcast_to(per_row(values, self.coef), values.shape + self.intercept.shape)
 
     def _std(self, X: Array, include_noise: bool) -> Array:
-        return safe_sqrt(self._variance(X, include_noise))
+        return self._for_each_target(safe_sqrt(self._variance(X, include_noise)))
 
     def _cov(self, X: Array, include_noise: bool) -> Array:
         cross = self.kernel.tile(X, self.centers) * safe_sqrt(self.weights)[None]
@@ -97,17 +100,20 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
 
     def _sample(self, X: Array, key: PRNGKeyArray, count: int, include_noise: bool) -> Array:
         root = gaussian_process.symmetric_root(self._cov(X, include_noise))
-        draws = jax.random.normal(key, (count, len(X)), X.dtype)
-        return self._predict(X)[None] + matmul(draws, root)
+        draws = jax.random.normal(key, (count, *self.intercept.shape, len(X)), X.dtype)
+        return self._predict(X)[None] + jnp.moveaxis(matmul(draws, root), -1, 1)
 
     def _left_out(self, X: Array, include_noise: bool) -> Array:
-        w = self.weights
+        w, noise = self.weights, self.noise + self.jitter
         pivot = 1 / jnp.sum(gaussian_process.inverse_factor(self.factor) ** 2, axis=0)
-        mean = jnp.where(w > 0, self.targets - safe_divide(self.coef * pivot, w), self._predict(X))
-        # Leaving a row out cannot lower its variance, and that bound is free of cancellation.
-        variance = safe_divide(pivot - self.noise - self.jitter, w)
-        variance = jnp.maximum(variance, self._variance(X, False))
-        return jnp.stack([mean, safe_sqrt(variance + include_noise * self.noise)])
+        mean = self.targets - self.coef * per_row(safe_divide(pivot, w), self.coef)
+        mean = jnp.where(per_row(w, mean) > 0, mean, self._predict(X))
+        # Two forms of one variance. The first cancels at a high leverage, the second at a low one.
+        within = self._variance(X, False)
+        low = (w == 0) | (pivot < 2 * noise)
+        grown = within / (1 - jnp.where(low, safe_divide(w * within, noise), 0))
+        variance = jnp.where(low, grown, safe_divide(pivot - noise, w)) + include_noise * self.noise
+        return jnp.stack([mean, self._for_each_target(safe_sqrt(variance))])
 
 
 class GaussianProcess(Model[GaussianProcessFit]):
@@ -129,6 +135,8 @@ class GaussianProcess(Model[GaussianProcessFit]):
     n_starts: int = option(1, choices=tuple(range(1, evidence_tuning.N_STARTS + 1)), least=1)
     tol: float | None = tolerance()
     max_iter: int = option(500, least=1)
+
+    many_targets = True
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> GaussianProcessFit:
         n, dtype = len(data.X), data.X.dtype

@@ -115,7 +115,8 @@ class MLP(TrainedModel[MLPFit]):
             self._split(data, split_key),
             batch_key,
         )
-        return MLPFit(*_rescaled(layers, scale), history, self.activation, targets, info=info)
+        weights, biases = _rescaled(layers, scale)
+        return MLPFit(weights, biases, history, self.activation, targets, info=info)
 
 
 @eqx.filter_jit

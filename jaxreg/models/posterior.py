@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Callable
-from numbers import Real
 from statistics import NormalDist
 from typing import Any
 
@@ -14,22 +13,22 @@ from jaxtyping import Array, Float
 from jaxreg.core.base import Fitted
 from jaxreg.core.linalg import weighted_mean
 from jaxreg.core.memory import tile_entries
+from jaxreg.models.summary import check_level
 
 
 class GaussianPredictions(Fitted):
     """A fit whose predictions are normal. A subclass supplies `predict_std`."""
 
     @abc.abstractmethod
-    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, " m"]: ...
+    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, "m *targets"]: ...
 
     def predict_interval(
-        self, X: Any, coverage: float = 0.9, **options: Any
-    ) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
-        """The lower and upper ends of central intervals. `options` go to `predict_std`."""
-        if not (isinstance(coverage, Real) and 0 < coverage < 1):
-            raise ValueError(f"coverage must be above 0 and below 1, such as 0.9; got {coverage}.")
-        reach = -NormalDist().inv_cdf((1 - float(coverage)) / 2) * self.predict_std(X, **options)
-        mean = self.predict(X)
+        self, X: Any, level: float = 0.95, include_noise: bool = True, **options: Any
+    ) -> tuple[Float[Array, "m *targets"], Float[Array, "m *targets"]]:
+        """The ends of central intervals of probability `level`. `options` go to `predict_std`."""
+        check_level(level)
+        mean, std = self.predict(X), self.predict_std(X, include_noise, **options)
+        reach = -NormalDist().inv_cdf((1 - float(level)) / 2) * std
         return mean - reach, mean + reach
 
 

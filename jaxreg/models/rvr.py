@@ -18,11 +18,13 @@ from jaxreg.kernels import Kernel
 from jaxreg.models.posterior import GaussianPredictions, centre, in_batches
 from jaxreg.models.predictors import KernelExpansion, LinearFit, kernel_or_default
 from jaxreg.solvers import rvr
+from jaxreg.solvers.driver import step_limit
 from jaxreg.solvers.rvr.gradient import DEFAULT_OPTIMIZER
 from jaxreg.solvers.rvr.pool import POOL
 
 _SOLVERS = ("closed-form", "gradient")
 _CAPACITY = 1024
+_SWEEPS, _LONGEST_TRACE = 2000, 10_000
 _MOST_STORED_ON_CPU = 1 << 30
 _OUTPUTS = ("coef", "intercept", "covariance_root", "noise", "log_evidence")
 
@@ -150,7 +152,7 @@ class RVR(Model[RVRFit]):
     fit_intercept: bool = flag(True)
     capacity: int | None = option(None, least=1)
     tol: float | None = tolerance()
-    max_iter: int = option(2000, least=1)
+    max_iter: int = option(_SWEEPS, least=1)
     solver: str = option("closed-form", choices=_SOLVERS)
     optimizer: optax.GradientTransformation | None = option(None)
 
@@ -168,7 +170,7 @@ class SparseBayes(Model[SparseBayesFit]):
     fit_intercept: bool = flag(True)
     capacity: int | None = option(None, least=1)
     tol: float | None = tolerance()
-    max_iter: int = option(2000, least=1)
+    max_iter: int = option(_SWEEPS, least=1)
     solver: str = option("closed-form", choices=_SOLVERS)
     optimizer: optax.GradientTransformation | None = option(None)
 
@@ -219,9 +221,10 @@ def _solve(
         noise,
         None if prior is None else (prior.shape, prior.rate),
         jnp.asarray(np.asarray(tol, y.dtype)),
+        step_limit(model.max_iter),
         model.fit_intercept,
         capacity,
-        model.max_iter,
+        min(max(model.max_iter, _SWEEPS), _LONGEST_TRACE),
         stored,
         (optimizer or DEFAULT_OPTIMIZER) if model.solver == "gradient" else None,
     )
@@ -272,4 +275,5 @@ def _as_linear(
     kept = jnp.where(s.active[1:], columns, len(means))
     everywhere = jnp.full_like(means, jnp.inf).at[kept].set(fields["precisions"], mode="drop")
     intercept = mean[0] + level - jnp.sum(means * coef)
-    return SparseBayesFit(coef, intercept, columns, means, **fields | {"precisions": everywhere})
+    fields["precisions"] = everywhere
+    return SparseBayesFit(coef, intercept, columns, means, **fields)

@@ -57,7 +57,8 @@ def _standardised(data: Data) -> tuple[Data, Scale]:
 @jax.jit
 def _in_target_units(state: backprop.State, scale: Scale) -> tuple[LossHistory, FitInfo]:
     info, variance = state.info, scale.spread**2
-    history = LossHistory(*(variance * state.history.T), state.best_epoch)
+    training, validation = variance * state.history.T
+    history = LossHistory(training, validation, state.best_epoch)
     return history, FitInfo(info.status, info.n_iter, variance * info.optimality)
 
 
@@ -146,7 +147,8 @@ class TrainedModel(Model[F]):
         if not is_traced(history.training):
             ran = int(info.n_iter) + 1
             losses = [np.asarray(a)[:ran] for a in (history.training, history.validation)]
-            history = LossHistory(*jax.device_put(losses), history.best_epoch)
+            training, validation = jax.device_put(losses)
+            history = LossHistory(training, validation, history.best_epoch)
             worse = losses[0][-1] > 2 * losses[0][0] + 0.01 * float(scale.spread) ** 2
             if worse and history.best_epoch == 0 and not info.failed:
                 warn(

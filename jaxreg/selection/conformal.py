@@ -29,9 +29,7 @@ class ConformalFit(Fitted):
         """The fitted model's predictions."""
         return self.fitted.predict(X, **options)
 
-    def predict_interval(
-        self, X: Any, level: float = 0.9, **options: Any
-    ) -> tuple[Array, Array]:
+    def predict_interval(self, X: Any, level: float = 0.95, **options: Any) -> tuple[Array, Array]:
         """The lower and upper ends of intervals that hold at least `level` of new targets.
 
         That is on average, for new rows that are drawn as the calibration rows were.

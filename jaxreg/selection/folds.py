@@ -96,10 +96,10 @@ def _splits(cv: Any, n: int) -> list[Split]:
         return list(cv.splits(n))
     if hasattr(cv, "get_n_splits"):  # one of scikit-learn's
         return list(cv.split(np.empty((n, 1))))
-    items = list(cv) if np.iterable(cv) and not isinstance(cv, str) else []
-    if len(items) == n and np.ndim(items[0][0] if np.iterable(items[0]) else items[0]) == 0:
+    items: list[Any] = list(cv) if np.iterable(cv) and not isinstance(cv, str) else []
+    if len(items) == n and np.ndim(next(iter(items[0])) if np.iterable(items[0]) else 0) == 0:
         return list(_by_label(np.asarray(items)))
-    if not items or not all(np.iterable(item) and len(item) == 2 for item in items):
+    if not items or not all(np.iterable(item) and len(list(item)) == 2 for item in items):
         raise ValueError(
             "cv must be a number of folds, a splitter such as KFold, a fold label for each of the "
             f"{n} rows, or a list of (train, test) pairs of row numbers."

@@ -1,5 +1,6 @@
 """The lasso's path, and the models that choose their own alpha by cross-validation."""
 
+import abc
 import dataclasses
 import functools
 from typing import Any
@@ -29,7 +30,10 @@ from jaxreg.solvers import kernel_path, kernel_system, leave_one_out
 
 
 class _ChoosesAlpha(Model[Any]):
-    cv: eqx.AbstractVar[Any]
+    """A subclass has a field `cv`."""
+
+    @abc.abstractmethod
+    def _fit(self, data: Data, key: PRNGKeyArray, cv: Any = None) -> Any: ...
 
     def fit(
         self,
@@ -44,7 +48,8 @@ class _ChoosesAlpha(Model[Any]):
 
         Derivatives pass through the last fit, and not through the choice.
         """
-        fit = functools.partial(type(self)._fit, cv=self.cv if cv is None else cv)
+        cv = self.cv if cv is None else cv  # type: ignore[attr-defined]
+        fit = functools.partial(type(self)._fit, cv=cv)
         return self._checked_fit(fit, X, y, sample_weight, key)
 
 
@@ -138,7 +143,8 @@ def _lasso_fold(shared: tuple[Study, LassoCV, Array], k: Array) -> tuple[Array, 
     study, model, alphas = shared
     train, test = study.fold(k)
     coef, intercept, info = solve_path(model, model.l1_ratio, alphas, train.data)
-    return *_test_errors(coef, intercept, train.data.w, test.data), info.status
+    errors, weight = _test_errors(coef, intercept, train.data.w, test.data)
+    return errors, weight, info.status
 
 
 @jax.jit
@@ -200,7 +206,8 @@ def _kernel_choice(
         errors, weights = squares.mean(axis=2).sum(axis=1)[:, None] / w.sum(), w.sum()[None]
     else:
         train_w, test_w = w[folds.train] * folds.train_real, w[folds.test] * folds.test_real
-        coef, b = kernel_path.solve(K, Y, folds.train, train_w, alphas, fit_intercept)
+        rows = jnp.asarray(folds.train)
+        coef, b = kernel_path.solve(K, Y, rows, train_w, alphas, fit_intercept)
 
         def fold_errors(fold: tuple[Array, ...]) -> Array:
             coef, b, rows, w = fold

@@ -116,7 +116,7 @@ class Study(eqx.Module):
             if per_row["offset"].shape != (n,):
                 raise ValueError(f"offset must have shape ({n},); got {per_row['offset'].shape}.")
             checks.refuse_non_finite(per_row["offset"], "offset")
-        if np.ndim(getattr(model, "noise", None)):
+        if np.ndim(getattr(model, "noise", 0)):
             raise ValueError("Folds cannot split a noise for each row. Give sample_weight instead.")
         folds = make_folds(cv, n)
         if not is_traced(data.w):

@@ -113,7 +113,7 @@ def _support_vectors(model: Any, Cs: Array, data: Data, X: Array) -> tuple[Array
     return jax.tree.map(lambda *parts: jnp.stack(parts), *results)
 
 
-SWEEPS = {
+SWEEPS: dict[type, Sweep] = {
     Ridge: Sweep("alpha", _ridge, direct=True),
     KernelRidge: Sweep("alpha", _kernel_ridge),
     Lasso: Sweep("alpha", _elastic_net),

@@ -122,7 +122,7 @@ def _descend(
     free: Any, optimizer: Any, problem: Any, steps: int, patience: int, note: Callable[..., bool]
 ) -> str:
     """One descent. `note(loss, status, point)` says whether there is time to go on."""
-    state, unit = optimizer.init(free), np.zeros((), problem[1].whole.data.y.dtype)
+    state, unit = optimizer.init(free), jnp.zeros((), problem[1].whole.data.y.dtype)
     accepted, least, waited, rejections = None, math.inf, 0, 0
     for _ in range(steps):
         value, status, move, ahead, scale = jax.device_get(

@@ -32,6 +32,8 @@ class GaussianProcess(KernelEstimator):
     tol: float | None = None
     max_iter: int = 500
 
+    _many_targets = True
+
     def _build(self, X: np.ndarray, w: np.ndarray) -> gaussian_process.GaussianProcess:
         noise = self.noise
         if np.ndim(noise) == 1:
@@ -55,7 +57,7 @@ class GaussianProcess(KernelEstimator):
         self.jitter_ = float(fitted.jitter)
         self.log_evidence_ = float(fitted.log_evidence)
         self.dual_coef_ = fitted.coef[: len(X)]
-        self.intercept_ = float(fitted.intercept)
+        self.intercept_ = fitted.intercept if fitted.intercept.ndim else float(fitted.intercept)
         self.n_iter_ = int(fitted.info.n_iter)
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
@@ -72,10 +74,12 @@ class GaussianProcess(KernelEstimator):
         return super().predict(X)
 
     def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
-        """Joint draws of new observations at the rows of `X`, a column each."""
+        """Joint draws of new observations at the rows of `X`, along the last axis."""
         self._need_kernel("sample_y")
         key = jax.random.key(check_random_state(random_state).randint(2**31 - 1))
-        return self._apply(X, lambda fitted, X: fitted.sample(X, key, n_samples, True).T)
+        return self._apply(
+            X, lambda fit, X: np.moveaxis(fit.sample(X, key, n_samples, True), 0, -1)
+        )
 
     def _need_kernel(self, what: str) -> None:
         if self._precomputed:

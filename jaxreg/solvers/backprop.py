@@ -27,7 +27,7 @@ _DIVERGENCE = 100
 """An epoch has diverged if its loss is this many times both the first loss and 1."""
 
 
-class Subset(NamedTuple):
+class Subset(eqx.Module):
     """The numbers of `count` rows, then padding."""
 
     rows: Int[Array, " size"]

@@ -1,5 +1,6 @@
 """A Gaussian process's kernel and noise, chosen by their evidence."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -8,16 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxreg.core.hyper import hyperparameters, replace
 from jaxreg.core.info import FitInfo
-from jaxreg.core.linalg import cholesky, eps_of, weighted_mean, weighted_variance
+from jaxreg.core.linalg import cholesky, eps_of, matmul, weighted_mean, weighted_variance
 from jaxreg.core.tracing import select
 from jaxreg.kernels import Kernel, Periodic, Scaled
 from jaxreg.kernels.distance import per_feature
 from jaxreg.solvers import gaussian_process, lbfgs
 from jaxreg.solvers.driver import step_limit
+from jaxreg.solvers.implicit import Implicit
 
 _WIDTHS = (1.0, 0.3, 0.1, 0.02)
 _NOISE_SHARES = (0.3, 0.01)
@@ -30,7 +32,7 @@ class _Inputs(eqx.Module):
     kernel: Scaled
     noise: Float[Array, "*n"]
     X: Float[Array, "n d"]
-    y: Float[Array, " n"]
+    y: Float[Array, "n *targets"]
     w: Float[Array, " n"]
 
 
@@ -60,7 +62,7 @@ def _prior_variance(kernel: Kernel, p: _Inputs) -> Array:
 
 def _settings(x: Array, p: _Inputs) -> tuple[Kernel, Array]:
     """The inverse of `_free`. A value on the edge of its domain, such as coef0 = 0, stays there."""
-    given, unravel = _free(p.kernel, jnp.ones((), x.dtype))
+    given, unravel = _free(gaussian_process.held(p.kernel), jnp.ones((), x.dtype))
     *values, log_noise = unravel(jnp.where(jnp.isfinite(given), x, given))
     named = zip(hyperparameters(p.kernel).items(), values, strict=True)
     kernel = replace(p.kernel, {name: domain.constrain(v) for (name, (_, domain)), v in named})
@@ -76,7 +78,7 @@ def _loss(x: Array, inputs: tuple[_Inputs, Array]) -> tuple[Array, Array]:
     kernel, noise = _settings(x, p)
     A = gaussian_process.system(kernel, p.X, p.w, noise)
     L = cholesky(lax.stop_gradient(A))
-    loss = -gaussian_process.condition(A, L, p.y, p.w, noise)[2] / jnp.sum(p.w)
+    loss = -gaussian_process.condition(A, L, p.y, p.w, noise)[2] / (jnp.sum(p.w) * p.y[0].size)
     sensitivity = jnp.sqrt(jnp.sum((jnp.diagonal(A) / jnp.diagonal(L) ** 2) ** 2)) / jnp.sum(p.w)
     # A constant target would send the variances to 0 for ever.
     wall = jnp.sum(jnp.maximum(jnp.abs(x - start) - _REACH, 0) ** 2)
@@ -92,8 +94,10 @@ def _starts(
         wide = {name: per_feature(v, X, name) for name, v in _lengthscales(kernel).items()}
         kernel = replace(kernel, wide)
     kernel = kernel if isinstance(kernel, Scaled) else Scaled(kernel, jnp.ones((), X.dtype))
-    p = _Inputs(kernel, noise, X, y, w)
-    spread, power = weighted_variance(X, w), weighted_mean(y * y, w)
+    problem = _Inputs(kernel, noise, X, y, w)
+    p = gaussian_process.held(problem)
+    kernel, noise = p.kernel, p.noise
+    spread, power = weighted_variance(p.X, p.w), jnp.mean(weighted_mean(p.y * p.y, p.w))
     power = jnp.where(power > 0, power, 1)
 
     def start(kernel: Scaled, share: Array | float) -> Array:
@@ -112,15 +116,45 @@ def _starts(
     starts = jnp.concatenate([jnp.stack([given, start(kernel, 0.1)]), jax.vmap(from_data)(*grid.T)])
     starts = jnp.where(jnp.isfinite(starts), starts, 0)
     losses = lax.map(lambda x: _loss(x, (p, x))[0], starts)
-    return p, list(starts[jnp.argsort(losses)[:count]])
+    return problem, list(starts[jnp.argsort(losses)[:count]])
 
 
-@eqx.filter_jit
-def _best(p: _Inputs, ends: list[lbfgs.State]) -> tuple[Kernel, Array, FitInfo]:
-    best = ends[0]
-    for end in ends[1:]:
-        best = select(~end.info.failed & (end.value < best.value), end, best)
-    return *_settings(best.x, p), best.info
+class _Search(eqx.Module):
+    inputs: _Inputs
+    starts: list[Array]
+    tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
+
+
+_Run = tuple[lbfgs.State, Array]
+"""The end of a descent, and its start."""
+
+
+@jax.jit
+def _better(one: _Run, other: _Run) -> _Run:
+    return select(~other[0].info.failed & (other[0].value < one[0].value), other, one)
+
+
+def _descend(s: _Search) -> tuple[Array, _Run]:
+    runs = [
+        (lbfgs.minimise(lbfgs.Problem(_loss, (s.inputs, x), s.tol, s.max_iter), x), x)
+        for x in s.starts
+    ]
+    best = functools.reduce(_better, runs)
+    return best[0].x, best
+
+
+def _slope(x: Array, run: _Run, s: _Search) -> Array:
+    return jax.grad(_loss, has_aux=True)(x, (s.inputs, run[1]))[0]
+
+
+def _inverse(rhs: Array, run: _Run, s: _Search) -> Array:
+    def column(direction: Array) -> Array:
+        return jax.jvp(lambda x: _slope(x, run, s), (run[0].x,), (direction,))[1]
+
+    # A column at a time, as each takes n² memory. Idle hyperparameters make the Hessian singular.
+    hessian = lax.map(column, jnp.eye(len(rhs), dtype=rhs.dtype))
+    return matmul(jnp.linalg.pinv(hessian, hermitian=True), rhs)
 
 
 def tune(
@@ -135,10 +169,12 @@ def tune(
     tol: Array,
     max_iter: int,
 ) -> tuple[Kernel, Array, FitInfo]:
-    """The kernel, as a `Scaled` one, and the noise of greatest evidence. Not differentiable.
+    """The kernel, as a `Scaled` one, and the noise of greatest evidence.
 
     A noise for each row is taken as known.
     """
-    p, starts = _starts(*gaussian_process.held((kernel, noise, X, y, w)), each_feature, n_starts)
-    limit = step_limit(max_iter)
-    return _best(p, [lbfgs.minimise(lbfgs.Problem(_loss, (p, x), tol, limit), x) for x in starts])
+    p, starts = _starts(kernel, noise, X, y, w, each_feature, n_starts)
+    x, (end, _) = Implicit(_descend, _slope, _inverse)(
+        _Search(p, starts, tol, step_limit(max_iter))
+    )
+    return *eqx.filter_jit(_settings)(x, p), end.info

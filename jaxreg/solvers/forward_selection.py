@@ -3,6 +3,8 @@
 Gram-Schmidt runs on the columns' inner products, so its cost does not depend on the rows.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -28,7 +30,7 @@ def select_columns(
     ridge = jnp.maximum(alpha, 32 * eps_of(m.gram) * jnp.max(jnp.diagonal(m.gram)))
     ridge = jnp.where(ridge > 0, ridge, 1)
 
-    def add(carry: tuple[Array, ...], slot: Array) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+    def add(carry: Any, slot: Array) -> tuple[Any, tuple[Array, Array]]:
         # For each candidate: its products with the orthonormal basis so far, and the squared norm
         # and the product with the targets of the part of it that is orthogonal to that basis.
         basis, norm, cross, error, left = carry

@@ -1,5 +1,6 @@
 """Conditioning a Gaussian process on data: A = √W K √W + diag(noise) = L Lᵀ, and what follows."""
 
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxreg.core.info import FitInfo
-from jaxreg.core.linalg import add_diagonal, cho_solve, matmul, safe_divide, safe_sqrt
+from jaxreg.core.linalg import add_diagonal, cho_solve, matmul, per_row, safe_divide, safe_sqrt
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
 from jaxreg.solvers import kernel_system
@@ -41,18 +42,18 @@ def _with_factor_jvp(primals: Any, tangents: Any) -> Any:
     inverse = inverse_factor(L).T
     inner = solve_triangular(L, solve_triangular(L, dA, lower=True).T, lower=True)
     dL = matmul(L, jnp.tril(inner) - jnp.diag(jnp.diagonal(inner)) / 2)
-    dx = cho_solve(L, db - jnp.sum(dA * x[None], axis=1))
+    dx = cho_solve(L, db - matmul(dA, x))
     return (L, x, log_det), (dL, dx, jnp.sum(matmul(inverse, inverse.T) * dA))
 
 
 def condition(A: Array, L: Array, y: Array, w: Array, noise: Array) -> tuple[Array, Array, Array]:
-    """A differentiable copy of L, the dual coefficients, and the log evidence."""
-    root = safe_sqrt(w)
+    """A differentiable copy of L, the dual coefficients, and the log evidence of all targets."""
+    root = per_row(safe_sqrt(w), y)
     L, x, log_det = _with_factor(A, root * y, L)
     # A row of weight k stands for k copies, and the differences between those are pure noise.
     copies = jnp.where(w > 0, (w - 1) * jnp.log(jnp.where(noise > 0, noise, 1)), 0)
-    terms = jnp.sum(root * y * x + copies + w * jnp.log(2 * jnp.pi).astype(w.dtype)) + log_det
-    return L, root * x, -terms / 2
+    volume = jnp.sum(copies + w * math.log(2 * math.pi)) + log_det
+    return L, root * x, -(jnp.sum(root * y * x) + y[0].size * volume) / 2
 
 
 @eqx.filter_jit

@@ -61,8 +61,8 @@ def spread_out(
         return jnp.where(used, jnp.minimum(gap, squared), gap), (row, used)
 
     start = jnp.where(w > 0, jnp.inf, jnp.zeros_like(w))
-    gap, (rows, used) = lax.scan(add, start, jnp.arange(size, dtype=jnp.int32))
-    return X[rows], used, jnp.sqrt(jnp.max(gap))
+    gap, chosen = lax.scan(add, start, jnp.arange(size, dtype=jnp.int32))
+    return X[chosen[0]], chosen[1], jnp.sqrt(jnp.max(gap))
 
 
 class Problem(eqx.Module):

@@ -25,6 +25,7 @@ from jaxreg.core.linalg import (
 from jaxreg.core.tracing import select, when
 from jaxreg.solvers.implicit import Implicit
 from jaxreg.solvers.inference import aliased_terms
+from jaxreg.solvers.subspace import rescaled_basis
 
 
 class Problem(eqx.Module):
@@ -124,16 +125,16 @@ def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors
 
     # A direction counts if it stands above the rounding of the factorisation and of the data.
     offset = safe_divide(jnp.sqrt(jnp.sum(p.w)) * centre, norm)
-    kept = s > eps * (16 * s[0] + jnp.linalg.norm(Vt * offset[None], axis=1))
+    rounding = eps * (16 * s[0] + jnp.linalg.norm(Vt * offset[None], axis=1))
+    kept = s > rounding
+    noise = jnp.max(jnp.where(kept, 16 * eps * s[0], rounding)) / jnp.min(jnp.where(kept, s, 1))
     order = jnp.argsort(~kept, stable=True)
     U, s, Vt, kept = U[:, order], s[order], Vt[order], kept[order]
     rank = jnp.sum(kept, dtype=jnp.int32)
     rows = jnp.where(kept[:, None], Vt * norm[None], 0)
 
-    # Solving within the row space gives the least norm. QR needs graded rows largest first.
-    by_size = jnp.argsort(-norm)
-    span = jnp.linalg.qr(rows.T[by_size])[0][jnp.argsort(by_size)] * kept[None]
-    span = jnp.where(rank == d, jnp.eye(d, len(s), dtype=A.dtype), span) * (norm > 0)[:, None]
+    # Solving within the row space gives the least norm.
+    span = rescaled_basis(Vt.T, kept, norm, noise) * (norm > 0)[:, None]
     penalty = jnp.diag(jnp.where(kept, jnp.sqrt(p.alpha), 1))
     Q, R = jnp.linalg.qr(jnp.concatenate([s[:, None] * matmul(rows, span), penalty]))
     z = solve_triangular(R, matmul(Q[: len(s)].T, matmul(U.T, B)))

@@ -19,6 +19,7 @@ from jaxreg.core.tracing import when
 from jaxreg.solvers import lasso
 from jaxreg.solvers.glm.problem import Point, Problem, linear_part
 from jaxreg.solvers.inference import aliased_terms
+from jaxreg.solvers.subspace import rescaled_basis
 
 _PROXIMAL_STEPS = 3000
 
@@ -105,9 +106,9 @@ def null_space(H: Hessian, l2: Array) -> NullSpace:
 
     def orthonormal(_: Array) -> Array:
         order = jnp.argsort(~null, stable=True)
-        raw = vectors[:, order] * jnp.where(aliased[1:], scale, 0)[:, None]
-        by_size = jnp.argsort(-jnp.max(jnp.abs(raw), axis=1))  # QR needs graded rows largest first
-        return jnp.linalg.qr(raw[by_size])[0][jnp.argsort(by_size)] * null[order][None]
+        noise = 8 * eps * values[-1] / jnp.min(jnp.where(null, 1, values))
+        tangled = jnp.where(aliased[1:], scale, 0)
+        return rescaled_basis(vectors[:, order], null[order], tangled, noise)
 
     basis = when(null.any(), orthonormal, jnp.zeros_like(scaled))
     rank = jnp.sum(scale > 0, dtype=jnp.int32) - jnp.sum(null, dtype=jnp.int32)

@@ -69,6 +69,14 @@ class Factored(NamedTuple):
     noise: Float[Array, ""]
 
 
+def interpolates(p: Problem, at: Factored) -> Bool[Array, ""]:
+    """Whether the fit leaves no noise, or spends a basis on every second row.
+
+    On few rows the evidence has such maxima, often its highest, and they predict badly.
+    """
+    return (at.noise <= _noise_floor(p)) | (2 * jnp.isfinite(at.tableau.ratio).sum() > jnp.sum(p.w))
+
+
 def compress(rows: Float[Array, "p n"], target: Float[Array, " n"]) -> Float[Array, "k p+1"]:
     """At most p + 1 rows whose columns have the inner products of the bases and the target."""
     data = jnp.concatenate([rows, target[None]]).T

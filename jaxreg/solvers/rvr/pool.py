@@ -42,7 +42,7 @@ class Search(driver.State):
 
 
 def empty_trace(p: Problem) -> Array:
-    return jnp.zeros(min(p.max_iter, 10_000), p.y.dtype)
+    return jnp.zeros(p.trace_length, p.y.dtype)
 
 
 class _State(Search):
@@ -127,8 +127,8 @@ def _ascend(
         tableau = change.apply(tableau)
         return left - 1, tableau, total + gain, *choose(tableau)[:3]
 
-    _, end, total, *_ = lax.while_loop(going, step, (steps, start, jnp.zeros_like(p.tol), *first))
-    return end, total, optimality, wanted
+    end: Any = lax.while_loop(going, step, (steps, start, jnp.zeros_like(p.tol), *first))
+    return end[1], end[2], optimality, wanted
 
 
 def _climb(
@@ -166,7 +166,7 @@ def _polish(
 ) -> tuple[Factored, Array]:
     """Factor after the boldest Newton step that does no harm, and say whether there was one.
 
-    Single updates crawl where similar bases trade variance, and Newton's method moves them together.
+    Single updates crawl where similar bases trade variance. Newton's method moves them together.
     The last attempt takes no step. `start` should exceed `before` by `gained`.
     """
     at = Posterior.of(p, start, square)
@@ -182,7 +182,9 @@ def _polish(
         ratio = at.ratio * jnp.exp(move)
         after = when(usable | last, lambda _: evidence.factor(p, data, ratio, square), previous)
         rise = after.objective - before.objective - jnp.where(last, 0, gained)
-        flatter = jnp.abs(evidence.slope(p, Posterior.of(p, after.tableau, square))).max() < steepest
+        flatter = (
+            jnp.abs(evidence.slope(p, Posterior.of(p, after.tableau, square))).max() < steepest
+        )
         better = (rise > rounding) | ((rise >= -rounding) & flatter)
         return k + 1, after, jnp.where(last, rise >= -rounding, usable & better)
 
@@ -211,7 +213,8 @@ def _sweep(c: Candidates, s: _State, size: int) -> _State:
     ascended, gained, optimality, wanted = _climb(p, before.tableau, square, held, s)
     after, sound = _polish(p, data, before, ascended, jnp.where(s.probe, 0, gained), square, held)
     # A probe must win clearly: by about as much as a hundredth off the noise's deviation.
-    sound &= ~s.probe | (after.objective > before.objective + 1 + jnp.sum(p.w) / 100)
+    clear = after.objective > before.objective + 1 + jnp.sum(p.w) / 100
+    sound &= ~s.probe | (clear & ~evidence.interpolates(p, after))
     (T, ratio), order, upper, objective, noise = select(sound, after, before)
 
     active, n_iter = jnp.isfinite(ratio), s.info.n_iter + 1

@@ -57,9 +57,10 @@ class Problem(eqx.Module):
     prior: tuple[Float[Array, ""], Float[Array, ""]] | None
     """The shape and rate of a Gamma hyperprior, or None for the flat one."""
     tol: Float[Array, ""]
+    max_iter: Int[Array, ""]
     fit_intercept: bool = eqx.field(static=True)
     capacity: int = eqx.field(static=True)
-    max_iter: int = eqx.field(static=True)
+    trace_length: int = eqx.field(static=True)
     stored: bool = eqx.field(static=True)
     optimizer: optax.GradientTransformation | None = eqx.field(static=True)
     """None for the closed-form updates."""

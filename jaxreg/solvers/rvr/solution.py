@@ -1,7 +1,5 @@
 """The posterior at the chosen precisions, differentiable with the active set held."""
 
-from typing import NamedTuple
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +14,7 @@ from jaxreg.solvers.rvr import evidence, gradient, pool
 from jaxreg.solvers.rvr.problem import Problem
 
 
-class Solution(NamedTuple):
+class Solution(eqx.Module):
     """Slot 0 is the constant's. The kept bases follow in order, then padding."""
 
     index: Int[Array, " m"]

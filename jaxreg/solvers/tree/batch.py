@@ -91,7 +91,9 @@ class Passes:
         empty = jax.tree.map(lambda a: jnp.zeros((most, *a.shape), a.dtype), shapes)
         return self._each_tile(put, empty)
 
-    def total(self, add: Callable[[Array, Tile], Array], shape: tuple[int, ...], start: float = 0) -> Array:
+    def total(
+        self, add: Callable[[Array, Tile], Array], shape: tuple[int, ...], start: float = 0
+    ) -> Array:
         """Fold `add` over the tiles, from an array that is filled with `start`."""
 
         def tile(i: Array) -> Any:

@@ -109,8 +109,10 @@ def prune(table: Table, tree: Growth, complexity: Array) -> Growth:
 def leaf_means(tree: Growth, y: Array, w: Array) -> tuple[Array, Array]:
     """Each leaf's mean and weight, differentiable in y and w. Both are 0 in other nodes."""
     nodes, y, w = len(tree.left), y[tree.order], w[tree.order]
-    origin = jnp.zeros(nodes, y.dtype).at[tree.node].set(
-        lax.stop_gradient(y), mode="drop", wrap_negative_indices=False
+    origin = (
+        jnp.zeros(nodes, y.dtype)
+        .at[tree.node]
+        .set(lax.stop_gradient(y), mode="drop", wrap_negative_indices=False)
     )
     weight = jax.ops.segment_sum(w, tree.node, nodes)
     terms = jnp.where(tree.node >= 0, y - origin[tree.node], 0) * safe_divide(w, weight[tree.node])

@@ -85,7 +85,9 @@ class Histogram(eqx.Module):
         return cls(sums, labels, columns, low, high, table.nominal)
 
     @classmethod
-    def of_one(cls, sums: Array, table: Table, column: Array, low: Array, high: Array) -> "Histogram":
+    def of_one(
+        cls, sums: Array, table: Table, column: Array, low: Array, high: Array
+    ) -> "Histogram":
         """The histogram of one column for each node, in bins of that node's own."""
         labels = lax.broadcasted_iota(jnp.int32, (len(sums) - 1, len(column), 1), 0)
         places = (0,) if table.nominal else ()
