@@ -89,7 +89,7 @@ def fit_support_vectors(model: SVR | NuSVR, data: Data, start: Array | None = No
     epsilon, nu = (model.epsilon, None) if isinstance(model, SVR) else (None, model.nu)
     tol = None if model.tol is None else jnp.asarray(model.tol, data.y.dtype)
     level, y, bound, budget, tol = _pose(data, model.C, nu, tol)
-    max_iter = step_limit(model.max_iter or 1_000_000 + 500 * len(y))
+    max_iter = step_limit(model.max_iter or 1_000_000 + 2000 * len(y))
     a, intercept, width, info = svr.solve(
         svr.Problem(kernel, data.X, y, bound, epsilon, budget, tol, max_iter, start, model.solver)
     )
