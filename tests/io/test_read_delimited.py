@@ -63,7 +63,7 @@ DIALECTS = {
     "thousands commas": lambda t: t.replace("1200.5", '"1,200.5"'),
     "byte-order mark": lambda t: "\ufeff" + t,
     "crlf": lambda t: t.replace("\n", "\r\n"),
-    "gzip": lambda t: gzip.compress(t.encode()),
+    "gzip": lambda t: gzip.compress(t.encode(), mtime=0),
     "blank rows": lambda t: t.replace("4\n", "4\n\n,,,\n  \n"),
     "title": lambda t: "Prices, by city\n\n" + t,
     "padded title": lambda t: "Prices,,,\nExported,today,,\n,,,\n" + t,

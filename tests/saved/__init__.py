@@ -4,10 +4,19 @@ Each holds a fit, the rows to ask it about, and the answers that it gave.
 """
 
 from pathlib import Path
+from typing import Any
 
+import equinox as eqx
 import numpy as np
 
 FOLDER = Path(__file__).parent
+
+
+class Record(eqx.Module):
+    model: Any
+    fitted: Any
+    query: Any
+    answers: dict
 
 
 def answers(fitted, query):

@@ -5,14 +5,13 @@ import jax
 import jaxreg
 from jaxreg.io import TableModel
 from tests.cases import all_cases
-from tests.saved import FOLDER, answers
+from tests.saved import FOLDER, Record, answers
 from tests.support import table
 
 
 def write(name, model, fitted, query):
     if not (path := FOLDER / f"{name}.jaxreg").exists():
-        content = {"model": model, "fitted": fitted, "query": query}
-        jaxreg.save(content | {"answers": answers(fitted, query)}, path)
+        jaxreg.save(Record(model, fitted, query, answers(fitted, query)), path)
         print(path.name)
 
 
