@@ -19,6 +19,11 @@ def matmul(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def inner_products(A: Float[Array, "n a"], B: Float[Array, "n b"]) -> Float[Array, "a b"]:
+    """AᵀB at full precision. For `matmul(A.T, B)`, XLA would first store the transpose."""
+    return lax.dot_general(A, B, (((0,), (0,)), ((), ())), precision=lax.Precision.HIGHEST)
+
+
 def eps_of(array: Array) -> float:
     return float(jnp.finfo(array.dtype).eps)
 

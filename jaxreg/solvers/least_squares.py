@@ -17,6 +17,7 @@ from jaxreg.core.linalg import (
     cho_solve,
     cholesky,
     eps_of,
+    inner_products,
     matmul,
     safe_divide,
     sum_over_tiles,
@@ -71,9 +72,8 @@ def _primal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Ar
     d = p.X.shape[1]
 
     def moments(w: Array, X: Array, Y: Array) -> tuple[Array, Array]:
-        X = X - centre[None]
-        weighted = (X * w[:, None]).T
-        return matmul(weighted, X), matmul(weighted, Y - level[None])
+        A, B = _whiten(Problem(X, Y, w, p.alpha, p.fit_intercept), centre, level)
+        return inner_products(A, A), matmul(B.T, A).T
 
     gram, moment = sum_over_tiles(moments, p.w, p.X, p.Y, width=d)
     spread = jnp.diagonal(gram)
@@ -152,9 +152,15 @@ def _solve(p: Problem) -> tuple[Solution, Details]:
     # LAPACK's SVD may never return from a matrix that is not finite.
     needed = ~ok & jnp.isfinite(jnp.sum(centre) + jnp.sum(level) + p.alpha)
     blank = (jnp.full_like(coef, jnp.nan), jax.tree.map(jnp.zeros_like, factors))
-    coef, factors = select(
-        ok, (coef, factors), when(needed, lambda _: _orthogonal(p, centre, level), blank)
-    )
+
+    flat = p.X.reshape(-1)
+
+    def fallback(unset: tuple[Array, Factors]) -> tuple[Array, Factors]:
+        # QR needs a column-major copy of X. Given the matrix, XLA would make it before the test.
+        X = lax.optimization_barrier((flat, unset))[0].reshape(n, d)
+        return _orthogonal(Problem(X, p.Y, p.w, p.alpha, p.fit_intercept), centre, level)
+
+    coef, factors = select(ok, (coef, factors), when(needed, fallback, blank))
     return (coef, level), Details(centre, coef, level, factors)
 
 

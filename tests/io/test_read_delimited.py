@@ -117,7 +117,7 @@ def test_a_bad_row_is_named_by_its_line(read, row, message, copies):
         ("a,b\n", "no rows of data"),
         ("a,a,b\n1,2,3\n", "two columns are named 'a'"),
         ("a,b\n1,2,3\n4,5,6\n7,8,9\n", "line 1 does not name all 3 columns"),
-        (gzip.compress(clean(9).encode())[:-12], "cut short"),
+        (gzip.compress(clean(9).encode(), mtime=0)[:-12], "cut short"),
         (b"PK\x03\x04", "workbook"),
     ],
 )
