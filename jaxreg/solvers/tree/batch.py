@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxreg.core import memory
-from jaxreg.solvers.tree.bins import Table
+from jaxreg.solvers.tree.bins import Table, take
 
 _BLOCK = 32
 
@@ -17,10 +17,14 @@ _BLOCK = 32
 class Batch(NamedTuple):
     """Some nodes of one level, each in a slot. Slot i holds the rows `order[start[i]:stop[i]]`.
 
-    `spread` is each node's squared error about its first row: the scale of its rounding errors.
+    `y`, `w` and `copies` are in that order too, so that a pass reads them in sequence. `spread` is
+    each node's squared error about its first row: the scale of its rounding errors.
     """
 
     order: Int[Array, " n"]
+    y: Float[Array, " n"]
+    w: Float[Array, " n"]
+    copies: Float[Array, " n"]
     start: Int[Array, " slots"]
     stop: Int[Array, " slots"]
     spread: Float[Array, " slots"]
@@ -30,15 +34,27 @@ class Batch(NamedTuple):
         """A row of each node. Sums of differences from it are accurate beside any offset."""
         return self.order[self.start]
 
+    def tile(self, slot: Array, places: Array, real: Array) -> "Tile":
+        """The rows at these places in the order, and padding where they are not `real`."""
+        # Padding repeats the last row, which, unlike a row of weight 0, holds sound values.
+        places = jnp.where(real, places, len(self.order) - 1)
+        rows, y, w, copies = (take(a, places) for a in (self.order, self.y, self.w, self.copies))
+        return Tile(slot, rows, y, jnp.where(real, w, 0), jnp.where(real, copies, 0))
+
 
 class Tile(NamedTuple):
     """Rows in blocks that each belong to one slot. Padding has no weight, and stands for no row."""
 
     slot: Int[Array, " blocks"]
     rows: Int[Array, "blocks block"]
+    y: Float[Array, "blocks block"]
     w: Float[Array, "blocks block"]
     copies: Float[Array, "blocks block"]
     extra: Any = None
+
+
+Column = Callable[[Array], tuple[Int[Array, "blocks block"], Float[Array, "blocks block channels"]]]
+"""From a column's number to the bin of each row of a tile, and the values to add there."""
 
 
 def slots_for(entries: int, n: int) -> int:
@@ -62,15 +78,12 @@ class Passes:
         self._stored = None if extra is None else self._store(extra)
 
     def _gather(self, i: Array) -> Tile:
-        table, batch = self._table, self._batch
+        batch = self._batch
         block = i * self._size + jnp.arange(self._size, dtype=jnp.int32)
         slot = jnp.sum(self._ends[None, :-1] <= block[:, None], axis=1, dtype=jnp.int32)
         first = batch.start[slot] + (block - (self._ends - self._blocks)[slot]) * _BLOCK
         places = first[:, None] + jnp.arange(_BLOCK, dtype=jnp.int32)[None]
-        real = places < batch.stop[slot][:, None]
-        # Padding repeats the last row, which, unlike a row of weight 0, holds sound values.
-        rows = batch.order[jnp.where(real, places, len(batch.order) - 1)]
-        return Tile(slot, rows, *(jnp.where(real, a[rows], 0) for a in (table.w, table.count)))
+        return batch.tile(slot, places, places < batch.stop[slot][:, None])
 
     def _each_tile(self, update: Callable[[Array, Any], Any], start: Any) -> Any:
         tiles = (self._ends[-1] + self._size - 1) // self._size
@@ -105,15 +118,19 @@ class Passes:
         return self._each_tile(lambda i, total: add(total, tile(i)), first)
 
     def histogram(
-        self, term: Callable[[Tile], tuple[Array, Array]], columns: int, channels: int
+        self, term: Callable[[Tile], Column], columns: int, channels: int
     ) -> Float[Array, "bins+1 slots columns channels"]:
-        """Sum values by bin. `term` gives the bins and the values, by block, row and column."""
+        """Sum values by bin, a column at a time, so that shared values are not copied for each."""
 
         def add(total: Array, tile: Tile) -> Array:
-            bins, values = term(tile)
-            cell = (bins.astype(jnp.int32) * self._slots + tile.slot[:, None, None]) * columns
-            cell += jnp.arange(columns, dtype=jnp.int32)[None, None]
-            return total.at[cell].add(values, wrap_negative_indices=False)
+            column = term(tile)
+
+            def add_column(j: Array, total: Array) -> Array:
+                bins, values = column(j)
+                cell = (bins.astype(jnp.int32) * self._slots + tile.slot[:, None]) * columns + j
+                return total.at[cell].add(values, wrap_negative_indices=False)
+
+            return lax.fori_loop(jnp.int32(0), jnp.int32(columns), add_column, total)
 
         cells = (self._table.n_bins + 1) * self._slots * columns
         return self.total(add, (cells, channels)).reshape(-1, self._slots, columns, channels)

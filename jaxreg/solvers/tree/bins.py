@@ -1,5 +1,7 @@
 """Bin each feature once, so that a split search is a pass over a histogram."""
 
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.linalg import eps_of
+from jaxreg.core.tracing import when
 
 MOST_BINS = 32_767
 """With the bin for missing values, these fit 16 bits."""
@@ -27,7 +30,7 @@ class Table(eqx.Module):
     """
 
     X: Float[Array, "n d"]
-    bins: Int[Array, "n d"]
+    bins: Int[Array, "d n"]
     low: Float[Array, "d bins"]
     high: Float[Array, "d bins"]
     distinct: Int[Array, " d"]
@@ -40,6 +43,14 @@ class Table(eqx.Module):
     @property
     def n_bins(self) -> int:
         return self.low.shape[1]
+
+    def bins_at(self, column: Array, rows: Array) -> Array:
+        return take(self.bins, (column, rows))
+
+
+def take(array: Array, index: Any) -> Array:
+    """`array[index]` for an index that is known to be in range, which saves checking each."""
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def resolution(array: Array) -> float:
@@ -69,8 +80,7 @@ def position_in(ascending: Float[Array, " m"], x: Float[Array, " n"]) -> Int[Arr
 
     def halve(i: Array, position: Array) -> Array:
         ahead = jnp.minimum(position + (jnp.int32(1 << (steps - 1)) >> i), m - 1)
-        entry = ascending.at[ahead].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.where(entry <= x, ahead, position)
+        return jnp.where(take(ascending, ahead) <= x, ahead, position)
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, jnp.zeros(len(x), jnp.int32))
 
@@ -88,24 +98,33 @@ def _sorted(x: Float[Array, " n"]) -> Float[Array, " n"]:
 
 def _bin_column(x: Array, count: Array, n_bins: int) -> tuple[Array, Array, Array, Array]:
     """One feature's bins, their bounds, and its number of distinct values."""
-    known = (count > 0) & ~jnp.isnan(x)
-    values = _sorted(jnp.where(known, x, jnp.inf))
-    last_of_its_value = values < jnp.append(values[1:], jnp.inf)
-    rank = jnp.cumsum(last_of_its_value, dtype=jnp.int32) - 1
-    distinct = rank[-1] + 1
-    position = position_in(values, x)
-    bin_at = rank
-    if len(x) > n_bins:
+    n, known = len(x), (count > 0) & ~jnp.isnan(x)
+    ascending = _sorted(jnp.where(known, x, jnp.inf))
+    last_of_its_value = ascending < jnp.append(ascending[1:], jnp.inf)
+    seen = jnp.cumsum(last_of_its_value, dtype=jnp.int32)
+    distinct, rank = seen[-1], jnp.arange(n, dtype=jnp.int32)
+    by_rank = jnp.full(n, jnp.inf, x.dtype).at[jnp.where(last_of_its_value, seen - 1, n)]
+    values, bin_of = by_rank.set(ascending, mode="drop"), rank
+
+    def weigh(rows: Array) -> Array:
+        tied = lax.optimization_barrier((x, rows))[0]  # or XLA would search before the test
+        mass = jnp.zeros_like(x).at[position_in(values, tied)].add(jnp.where(known, count, 0))
+        return jnp.cumsum(mass)
+
+    if n > n_bins:
         # Half of a value's claim to a bin comes from its rows, and half from being a value. So a
         # frequent value gets a bin to itself, and a sparse tail is still resolved.
-        mass = jnp.zeros_like(x).at[position].add(jnp.where(known, count, 0))
-        below = jnp.cumsum(mass)
-        share = (below - mass / 2) / below[-1] + (rank.astype(x.dtype) + 0.5) / distinct
+        up_to = when((count > 1).any(), weigh, by_rank.set((rank + 1).astype(x.dtype), mode="drop"))
+        share = (up_to + jnp.pad(up_to[:-1], (1, 0))) / (2 * up_to[distinct - 1])
+        share += (rank.astype(x.dtype) + 0.5) / distinct
         shared = jnp.clip((share * (n_bins / 2)).astype(jnp.int32), 0, n_bins - 1)
-        bin_at = jnp.where(distinct > n_bins, shared, rank)
-    bins = jnp.where(known, bin_at[position], n_bins)
-    low = jnp.full(n_bins, jnp.inf, x.dtype).at[bins].min(x, mode="drop")
-    high = jnp.full(n_bins, -jnp.inf, x.dtype).at[bins].max(x, mode="drop")
+        bin_of = jnp.where(distinct > n_bins, shared, rank)
+    bin_of = jnp.where(rank < distinct, bin_of, n_bins)
+    first = jnp.searchsorted(bin_of, jnp.arange(n_bins + 1, dtype=jnp.int32))
+    # An empty bin has the edge of the next one, and the search takes the last of equal edges.
+    edges, used = values.at[first[:-1]].get(mode="fill", fill_value=np.inf), first[1:] > first[:-1]
+    bins = jnp.where(known, position_in(edges, x), n_bins)
+    low, high = jnp.where(used, edges, jnp.inf), jnp.where(used, values[first[1:] - 1], -jnp.inf)
     return bins.astype(jnp.uint8 if n_bins < 256 else jnp.uint16), low, high, distinct
 
 
@@ -113,10 +132,12 @@ def tabulate(X: Array, y: Array, w: Array, nominal: tuple[int, ...], max_bins: i
     """Bin the rows of positive weight. A feature with at most `max_bins` values loses nothing."""
     X, y, w = lax.stop_gradient((X, y, w))
     n_bins, count = min(max_bins, len(X)), row_counts(w)
-    bins, low, high, distinct = lax.map(lambda x: _bin_column(x, count, n_bins), X.T)
-    bins = bins.T
+    # XLA sorts on one thread, but runs the sorts of unrolled columns side by side.
+    _, (bins, low, high, distinct) = lax.scan(
+        lambda _, x: (None, _bin_column(x, count, n_bins)), None, X.T, unroll=1 + (len(X) > 20_000)
+    )
     if nominal:
-        codes = jnp.where(bins == n_bins, jnp.nan, bins.astype(X.dtype))
+        codes = jnp.where(bins == n_bins, jnp.nan, bins.astype(X.dtype)).T
         X = jnp.where(column_mask(nominal, X.shape[1])[None], codes, X)
     y_scale = column_range(y[:, None], w)[0]
     return Table(X, bins, low, high, distinct, y, w / w.max(), count, y_scale, nominal)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxreg.core.linalg import safe_divide, weighted_variance
 from jaxreg.solvers.tree import growth
-from jaxreg.solvers.tree.batch import Batch, Passes, Tile, slots_for
+from jaxreg.solvers.tree.batch import Batch, Column, Passes, Tile, slots_for
 from jaxreg.solvers.tree.bins import Table, resolution, tabulate
 from jaxreg.solvers.tree.growth import Growth, Problem, Search
 from jaxreg.solvers.tree.splits import Histogram, Splits, best_splits, variance_gain
@@ -19,8 +19,10 @@ _WORTH_TWO_SEARCHES = 1024
 
 
 def _channels(table: Table, tile: Tile, origin: Array) -> Float[Array, "*rows 3"]:
-    y = (table.y[tile.rows] - table.y[origin]) / table.y_scale
-    return lax.optimization_barrier(jnp.stack([tile.copies, tile.w, tile.w * y], axis=-1))
+    y = (tile.y - origin) / table.y_scale
+    # The barriers keep the gathers out of the stack, and the stack out of the scatter.
+    channels = lax.optimization_barrier((tile.copies, tile.w, tile.w * y))
+    return lax.optimization_barrier(jnp.stack(channels, axis=-1))
 
 
 def _choose(problem: Problem, batch: Batch, histogram: Histogram) -> tuple[Splits, Array]:
@@ -36,11 +38,11 @@ def _choose(problem: Problem, batch: Batch, histogram: Histogram) -> tuple[Split
 
 
 def _search_bins(problem: Problem, batch: Batch) -> tuple[Splits, Array]:
-    table, origin = problem.table, batch.origin
+    table, origin = problem.table, batch.y[batch.start]
 
-    def term(tile: Tile) -> tuple[Array, Array]:
+    def term(tile: Tile) -> Column:
         values = _channels(table, tile, origin[tile.slot][:, None])
-        return table.bins[tile.rows], values[:, :, None]
+        return lambda j: (table.bins_at(j, tile.rows), values)
 
     sums = Passes(table, batch).histogram(term, table.X.shape[1], 3)
     return _choose(problem, batch, Histogram.of(sums, table))
@@ -52,13 +54,13 @@ def _search_ranks(problem: Problem, batch: Batch) -> tuple[Splits, Array]:
     slots, d = len(batch.start), table.X.shape[1]
     places = batch.start[None] + jnp.arange(_FEW_ROWS, dtype=jnp.int32)[:, None]
     ours = places < batch.stop[None]
-    rows = batch.order[jnp.where(ours, places, len(batch.order) - 1)]
-    bins = jnp.where(ours[..., None], table.bins[rows].astype(jnp.int32), table.n_bins)
+    tile = batch.tile(jnp.arange(slots), places, ours)
+    bins = table.bins_at(jnp.arange(d)[None, None], tile.rows[..., None])
+    bins = jnp.where(ours[..., None], bins.astype(jnp.int32), table.n_bins)
     rank = sum((bins[i][None] < bins).astype(jnp.int32) for i in range(_FEW_ROWS))
     cell = jnp.where(bins == table.n_bins, _FEW_ROWS, rank) * (slots * d)
     cell += jnp.arange(slots * d, dtype=jnp.int32).reshape(1, slots, d)
-    w, copies = (jnp.where(ours, a[rows], 0) for a in (table.w, table.count))
-    values = _channels(table, Tile(jnp.arange(slots), rows, w, copies), rows[:1])[:, :, None]
+    values = _channels(table, tile, tile.y[:1])[:, :, None]
     size = (_FEW_ROWS + 1) * slots * d
     sums = jnp.zeros((size, 3), values.dtype).at[cell].add(values).reshape(-1, slots, d, 3)
     labels = jnp.zeros(size, jnp.int32).at[cell].set(bins).reshape(-1, slots, d)

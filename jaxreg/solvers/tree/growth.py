@@ -17,7 +17,7 @@ from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.tracing import first_indices
 from jaxreg.solvers import driver
 from jaxreg.solvers.tree.batch import Batch
-from jaxreg.solvers.tree.bins import Table
+from jaxreg.solvers.tree.bins import Table, take
 from jaxreg.solvers.tree.splits import Splits
 
 
@@ -103,10 +103,11 @@ def _search_level(problem: Problem, tree: Growth) -> tuple[Splits, Float[Array, 
     member = jnp.where(tree.node >= tree.level, tree.node - tree.level, width)
     rows = jax.ops.segment_sum(jnp.ones(n, jnp.int32), member, width)
     stop = n - rows.sum(dtype=jnp.int32) + jnp.cumsum(rows, dtype=jnp.int32)
-    start, y = stop - rows, table.y[tree.order]
-    squares = table.w[tree.order] * ((y - y[start[member]]) / table.y_scale) ** 2
-    spread = jax.ops.segment_sum(squares, member, width)
-    count = jax.ops.segment_sum(table.count[tree.order], member, width)
+    start = stop - rows
+    y, w, copies = (take(a, tree.order) for a in (table.y, table.w, table.count))
+    origin = lax.optimization_barrier(y[start])[member]
+    spread = jax.ops.segment_sum(w * ((y - origin) / table.y_scale) ** 2, member, width)
+    count = jax.ops.segment_sum(copies, member, width)
     waiting = (spread > 0) & (count >= 2 * problem.min_leaf)
 
     def run(search: Search, chosen: Array, found: Any) -> Any:
@@ -115,7 +116,7 @@ def _search_level(problem: Problem, tree: Growth) -> tuple[Splits, Float[Array, 
         def one_batch(i: Array, found: Any) -> Any:
             nodes = lax.dynamic_slice_in_dim(queue, i * search.slots, search.slots)
             facts = (a.at[nodes].get(mode="fill", fill_value=0) for a in (start, stop, spread))
-            new = search.choose(problem, Batch(tree.order, *facts))
+            new = search.choose(problem, Batch(tree.order, y, w, copies, *facts))
             return jax.tree.map(lambda a, b: a.at[nodes].set(b, mode="drop"), found, new)
 
         batches = (chosen.sum(dtype=jnp.int32) + search.slots - 1) // search.slots

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxreg.core.linalg import matmul, safe_divide
 from jaxreg.solvers.tree import growth, moments
-from jaxreg.solvers.tree.batch import Batch, Passes, Tile, slots_for
+from jaxreg.solvers.tree.batch import Batch, Column, Passes, Tile, slots_for
 from jaxreg.solvers.tree.bins import column_mask, resolution, tabulate
 from jaxreg.solvers.tree.growth import Growth, Problem, Search
 from jaxreg.solvers.tree.moments import Variables
@@ -133,19 +133,24 @@ class _Nodes:
             self._interaction(raw, plane)[:, None, :, None] == jnp.arange(d)[None, None, None]
         )
 
-        def term(tile: Tile) -> tuple[Array, Array]:
-            u, count, w = tile.extra.mT, tile.copies[..., None], tile.w[..., None]
-            r, y = matmul(plane[tile.slot][:, None], tile.extra).mT, u[..., d : d + 1]
-            x = u[..., :d] * self.numeric[None, None]
-            channels = jnp.broadcast_arrays(count, w, w * r, w * y, w * x, w * x * x, w * x * r)
-            return table.bins[tile.rows], jnp.stack(channels, axis=-1)
+        def term(tile: Tile) -> Column:
+            w, y = tile.w, tile.extra[:, d]
+            r = matmul(plane[tile.slot][:, None], tile.extra)[:, 0]
+
+            def column(j: Array) -> tuple[Array, Array]:
+                x = tile.extra[:, j] * self.numeric[j]
+                channels = tile.copies, w, w * r, w * y, w * x, w * x * x, w * x * r
+                return table.bins_at(j, tile.rows), jnp.stack(channels, axis=-1)
+
+            return column
 
         def gains(left: Array, right: Array) -> Array:
             share = left[..., COUNT] / (left[..., COUNT] + right[..., COUNT])
             halving = self.batch.spread[None, :, None] * share * (1 - share)
             bend = _line_gain(left) + _line_gain(right)
             halvings = jnp.where(interacts, halving[None], -jnp.inf)
-            return jnp.stack([variance_gain(left, right, _Y), bend, *halvings])
+            criteria = variance_gain(left, right, _Y), bend, *halvings
+            return jnp.stack(lax.optimization_barrier(criteria))  # a fused stack is not vectorised
 
         sums = self.passes.histogram(term, d, _CHANNELS)
         return best_splits(
@@ -176,14 +181,14 @@ class _Nodes:
             x = table.X[tile.rows, splits.feature[slot]]
             # An irrational offset keeps values that lie on a grid away from the edges of cells.
             fine = jnp.clip((x - start[slot]) / span[slot] * (n_bins - 1) + 0.5**0.5, 0, n_bins - 1)
-            bins = table.bins[tile.rows, splits.feature[slot]].astype(jnp.int32)
+            bins = table.bins_at(splits.feature[slot], tile.rows).astype(jnp.int32)
             divided = finely & divisible[slot] & ~jnp.isnan(x)
             return x, jnp.where(divided, fine.astype(jnp.int32), bins)
 
-        def term(tile: Tile) -> tuple[Array, Array]:
+        def term(tile: Tile) -> Column:
             errors = matmul(planes[tile.slot], tile.extra) ** 2
             values = tile.copies, tile.w, tile.w * (errors[:, 0] - errors[:, 1])
-            return locate(tile)[1][..., None], jnp.stack(values, axis=-1)[:, :, None]
+            return lambda _: (locate(tile)[1], jnp.stack(values, axis=-1))
 
         def widen(bounds: Array, tile: Tile) -> Array:
             x, bins = locate(tile)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxreg.core import memory
 from jaxreg.core.linalg import eps_of, per_row
-from jaxreg.solvers.tree.bins import Table, column_mask, resolution
+from jaxreg.solvers.tree.bins import Table, column_mask, resolution, take
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Splits(eqx.Module):
     def send_left(self, node: Array, X: Array, rows: Array, nominal: tuple[int, ...]) -> Array:
         """Whether each of the given rows of X passes the test of its node."""
         feature = self.feature[node]
-        x = X[rows, feature]
+        x = take(X.reshape(-1), rows * X.shape[1] + feature) if X.size < 2**31 else X[rows, feature]
         left = x < self.threshold[node] - self.margin[node]
         if nominal:
             code = x.astype(jnp.int32)
@@ -114,17 +114,17 @@ def _running_sums(cells: Array) -> Array:
 
 
 def _in_cutting_order(histogram: Histogram, table: Table) -> tuple[Array, Array]:
-    """The cells and their labels, with levels sorted by mean: the best set is then a prefix."""
-    cells, labels = histogram.sums[:-1], histogram.labels
+    """The sums and their labels, with levels sorted by mean: the best set is then a prefix."""
+    sums, labels = histogram.sums, histogram.labels
     if not histogram.maybe_nominal:
-        return cells, labels
+        return sums, labels
     places = np.array(histogram.maybe_nominal)
-    some, their_labels = cells[:, :, places], labels[:, :, places]
+    some, their_labels = sums[:-1, :, places], labels[:, :, places]
     nominal = column_mask(table.nominal, table.X.shape[1])[histogram.columns[:, places]]
     mean = jnp.where(some[..., WEIGHT] > 0, some[..., TARGET] / some[..., WEIGHT], jnp.inf)
     order = jnp.argsort(jnp.where(nominal[None], mean, 0), axis=0, stable=True)
     return (
-        cells.at[:, :, places].set(jnp.take_along_axis(some, order[..., None], axis=0)),
+        sums.at[:-1, :, places].set(jnp.take_along_axis(some, order[..., None], axis=0)),
         labels.at[:, :, places].set(jnp.take_along_axis(their_labels, order, axis=0)),
     )
 
@@ -148,9 +148,9 @@ def best_splits(
     `gains` scores every cut from the sums on its two sides. Gains that differ by rounding, or by
     less than `noise`, are tied, and the first column and cut win, whatever the units.
     """
-    cells, labels = _in_cutting_order(histogram, table)
-    missing, below = histogram.sums[-1:], _running_sums(cells)
-    above, node = below[-1:] - below, jnp.arange(cells.shape[1])
+    sums, labels = _in_cutting_order(histogram, table)
+    cells, missing, running = sums[:-1], sums[-1:], _running_sums(sums)
+    node = jnp.arange(cells.shape[1])
 
     def slack(gain: Array) -> Array:
         return resolution(gain) * jnp.abs(gain) + noise
@@ -159,15 +159,21 @@ def best_splits(
         by_column = gain.max(axis=0)
         best = by_column.max(axis=1)
         enough = best - slack(best)
-        place = jnp.argmax(by_column >= enough[:, None], axis=1)
+        place = lax.optimization_barrier(jnp.argmax(by_column >= enough[:, None], axis=1))
         return best, place, jnp.argmax(gain[:, node, place] >= enough[None], axis=0)
 
     def search(missing_left: Array) -> tuple[Array, Array, Array]:
+        # Tied to the loop's counter, these slices are fused with the gains and never stored.
+        (cells, below), _ = lax.optimization_barrier(((sums, running), missing_left))
+        cells, below = cells[:-1], below[:-1]
         left = below + jnp.where(missing_left, missing, 0)
-        right = above + jnp.where(missing_left, 0, missing)
+        right = below[-1:] - below + jnp.where(missing_left, 0, missing)
         allowed = (cells[..., COUNT] > 0) & (left[..., WEIGHT] > 0) & (right[..., WEIGHT] > 0)
         allowed &= (left[..., COUNT] >= min_leaf) & (right[..., COUNT] >= min_leaf)
-        return jax.vmap(best_cut)(jnp.where(allowed[None], gains(left, right), -jnp.inf))
+        scores = gains(left, right)
+        if len(scores) > 1:
+            allowed = lax.optimization_barrier(allowed)  # once, not for each criterion
+        return jax.vmap(best_cut)(jnp.where(allowed[None], scores, -jnp.inf))
 
     def try_side(side: Array, best: tuple[Array, ...]) -> tuple[Array, ...]:
         found = search(side == 1)
