@@ -111,3 +111,9 @@ def test_an_active_set_is_solved_at_every_size(monkeypatch):
         x = np.asarray(solve(on))
         assert_allclose((np.asarray(A) @ x)[on], rhs[on], atol=1e-7)
         assert not x[~on].any()
+
+
+def test_a_large_matrix_vector_product_keeps_full_precision_on_a_gpu():
+    shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((512, 512), (512,))]
+    lowered = jax.export.export(jax.jit(linalg.matmul), platforms=["cuda"])(*shapes).mlir_module()
+    assert lowered.count("stablehlo.dot_general") == lowered.count("[HIGHEST, HIGHEST]") == 1

@@ -111,3 +111,14 @@ def test_proximal_gradient_chains_with_optax():
     answer = jax.lax.fori_loop(0, 100, step, (start, optimiser.init(start)))[1][1].iterate
     assert_allclose(answer["a"], [2, 0], rtol=1e-9)
     assert_allclose(answer["b"], -1)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e7])
+def test_a_large_table_is_solved_with_or_without_an_offset(offset):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20_000, 50))
+    y = X[:, :3].sum(axis=1) + rng.normal(size=len(X))
+    coef = np.asarray(jaxreg.Lasso(0.1).fit(X + offset, y).coef)
+    descent = (X - X.mean(axis=0)).T @ (y - X @ coef) / len(X)
+    assert_allclose(descent[:3], 0.1, rtol=1e-5)
+    assert not coef[3:].any() and np.abs(descent[3:]).max() < 0.1

@@ -1,5 +1,6 @@
 """Checked linear algebra. Every matrix product in jaxreg goes through `matmul`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,8 +16,18 @@ T = TypeVar("T")
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b` at full precision: by default, recent GPUs round float32 inputs to 10 bits."""
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    """`a @ b` at full precision: by default, recent GPUs round float32 inputs to 10 bits.
+
+    Float64 is never rounded, and nothing is on a CPU, where asking for precision makes a large
+    matrix-vector product up to 30 times as slow.
+    """
+    if jnp.result_type(a, b) == jnp.float64:
+        return jnp.matmul(a, b)
+    precise = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    by_vector = min(a.ndim, b.ndim) == 1 or 1 in (a.shape[-2], b.shape[-1])
+    if by_vector and max(a.size, b.size) >= 1 << 17:
+        return lax.platform_dependent(a, b, cpu=jnp.matmul, default=precise)
+    return precise(a, b)
 
 
 def inner_products(A: Float[Array, "n a"], B: Float[Array, "n b"]) -> Float[Array, "a b"]:

@@ -5,7 +5,7 @@ Gram matrix. One pass over X then gives the duality gap of the whole problem.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
 _STEPS_A_CHECK = 10
 _STEPS_A_SET = 5000
 _PATIENCE = 5
+_LARGE = 1_000_000
+"""The entries of X from which a second way to centre is worth compiling."""
+T = TypeVar("T")
 
 
 class Problem(eqx.Module):
@@ -53,6 +56,8 @@ class Moments(eqx.Module):
     level: Float[Array, ""]
     norm: Float[Array, " d"]
     target_norm: Float[Array, ""]
+    near_zero: Bool[Array, ""]
+    """Whether every column lies so near 0, for its spread, that a product may be centred late."""
 
 
 class State(driver.State):
@@ -112,13 +117,23 @@ def _centred(p: Problem, centre: Array, partner: Array) -> Array:
     return p.X - lax.optimization_barrier((centre, partner))[0][None]
 
 
+def _quickest(p: Problem, near_zero: Array, late: Callable[[], T], early: Callable[[], T]) -> T:
+    """Centring after a product is three times as fast as before it, but needs digits to spare."""
+    return lax.cond(near_zero, late, early) if p.X.size >= _LARGE else early()
+
+
 def _assess(p: Problem, m: Moments, old: State, coef: Array, fit: Array, n_iter: Array) -> State:
     """The state at `coef`, whose centred predictions are `fit`."""
     residual = p.y - m.level - fit
     if p.fit_intercept:
         residual = residual - jnp.sum(m.share * residual)
         pull = m.share * residual
-        descent = jnp.sum(_centred(p, m.centre, pull) * pull[:, None], axis=0)
+        descent = _quickest(
+            p,
+            m.near_zero,
+            lambda: matmul(pull, p.X) - m.centre * jnp.sum(pull),
+            lambda: jnp.sum(_centred(p, m.centre, pull) * pull[:, None], axis=0),
+        )
     else:
         descent = matmul(m.share * residual, p.X)
     return judge(p, m, old, coef, descent, jnp.sum(m.share * residual**2), n_iter)
@@ -143,14 +158,28 @@ def judge(
     return State(info, size, coef, descent, loss, jnp.minimum(progress, old.best), idle)
 
 
+def _moments(p: Problem) -> Moments:
+    share, zero = p.w / jnp.sum(p.w), jnp.zeros_like(p.X[0])
+
+    def exactly() -> tuple[Array, Array]:
+        centre = weighted_mean(p.X, p.w) if p.fit_intercept else zero
+        return centre, jnp.sum((p.X - centre[None]) ** 2 * share[:, None], axis=0)
+
+    mean = matmul(share, p.X) if p.fit_intercept else zero
+    square = jnp.sum(p.X * p.X * share[:, None], axis=0)
+    near_zero = jnp.all(2 * mean**2 <= square)
+    centre, variance = _quickest(p, near_zero, lambda: (mean, square - mean**2), exactly)
+    level = weighted_mean(p.y, p.w) if p.fit_intercept else jnp.zeros_like(p.y[0])
+    target_norm = jnp.sqrt(jnp.sum(share * (p.y - level) ** 2))
+    return Moments(
+        share, centre, level, jnp.sqrt(variance), target_norm, near_zero
+    )
+
+
 @eqx.filter_jit
 def start(p: Problem) -> tuple[Moments, State]:
-    share = p.w / jnp.sum(p.w)
-    centre, level = (
-        weighted_mean(a, p.w) if p.fit_intercept else jnp.zeros_like(a[0]) for a in (p.X, p.y)
-    )
-    norm = jnp.sqrt(jnp.sum((p.X - centre[None]) ** 2 * share[:, None], axis=0))
-    m = Moments(share, centre, level, norm, jnp.sqrt(jnp.sum(share * (p.y - level) ** 2)))
+    m = _moments(p)
+    centre, level, norm = m.centre, m.level, m.norm
     coef, fit = jnp.zeros_like(norm), jnp.zeros_like(p.y)
     if p.start is not None:
         coef = jnp.where((norm > 0) & (m.target_norm > 0), p.start, 0)
@@ -179,7 +208,8 @@ def priority(p: Problem, m: Moments, state: State) -> Float[Array, " d"]:
 
 
 def working_set(score: Float[Array, " d"], capacity: int) -> Any:
-    return lax.top_k(score, capacity)[1] if capacity < len(score) else slice(None)
+    """The best columns, in the order in which they are quickest to gather."""
+    return jnp.sort(lax.top_k(score, capacity)[1]) if capacity < len(score) else slice(None)
 
 
 def _step(context: tuple[Problem, Moments], state: State, capacity: int) -> State:
@@ -190,12 +220,12 @@ def improve(p: Problem, m: Moments, state: State, index: Any) -> State:
     """Take proximal steps on the columns at `index`, which include the support."""
     excess = _columns(p, m).pull(state.descent) - p.l1
     columns, first, descent = _columns(p, m, index), state.coef[index], state.descent[index]
-    centred = (p.X[:, index] - m.centre[index][None]).T
-    A = centred * jnp.sqrt(m.share)[None]
-    gram = matmul(A, A.T) if len(A) <= 2 * len(p.y) else None
+    root = jnp.sqrt(m.share)
+    A = (p.X[:, index] - m.centre[index][None]) * root[:, None]
+    gram = matmul(A.T, A) if len(first) <= 2 * len(p.y) else None
 
     def curvature(v: Array) -> Array:
-        return matmul(A, matmul(v, A)) if gram is None else matmul(gram, v)
+        return matmul(matmul(A, v), A) if gram is None else matmul(gram, v)
 
     # Solving the set exactly is wasted while columns outside it still violate their conditions.
     complete = jnp.all(excess.at[index].set(0) <= 0)
@@ -231,7 +261,7 @@ def improve(p: Problem, m: Moments, state: State, index: Any) -> State:
     carry = (first, initial, jnp.maximum(bound, 1), jnp.full_like(goal, jnp.inf), state.info.n_iter)
     _, inner, _, _, n_iter = lax.while_loop(lambda c: (c[3] > goal) & (c[4] < limit), block, carry)
     coef = state.coef.at[index].set(inner.iterate)
-    return _assess(p, m, state, coef, matmul(inner.iterate, centred), n_iter)
+    return _assess(p, m, state, coef, safe_divide(matmul(A, inner.iterate), root), n_iter)
 
 
 class Details(eqx.Module):
