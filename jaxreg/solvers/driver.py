@@ -96,12 +96,17 @@ def _advance(
 
 
 def run(
-    step: Callable[[Any, S, int], S], problem: Any, state: S, capacities: Sequence[int] = (0,)
+    step: Callable[[Any, S, int], S],
+    problem: Any,
+    state: S,
+    capacities: Sequence[int] = (0,),
+    grow: Callable[[S, int], S] = lambda state, capacity: state,
 ) -> S:
     """Step until the state is no longer running, each time at the least capacity that holds it.
 
     The last capacity takes any state, so `step` must cope there or end with `Status.CAPACITY`.
     Concrete work returns to Python a few times a second, for progress, time limits and Ctrl-C.
+    Each return copies the state, so a large one can start small, and `grow` to each capacity.
     """
     watcher, steps = _monitor.get(), 1
     while not is_traced(state.info.status):
@@ -112,7 +117,7 @@ def run(
         if started > watcher.deadline:
             return eqx.tree_at(lambda s: s.info, state, state.info.mark(Status.TIME_LIMIT))
         capacity = next((c for c in capacities if size <= c), capacities[-1])
-        last = capacity == capacities[-1]
+        last, state = capacity == capacities[-1], grow(state, capacity)
         ahead = jax.block_until_ready(
             _advance(step, problem, state, capacity, last, np.int32(steps))  # type: ignore[arg-type]
         )
@@ -126,6 +131,6 @@ def run(
     # A trace compiles every rung that it lists, needed or not, so it takes at most four.
     stride = -(-len(capacities) // 4)
     for capacity in capacities[::-stride][::-1]:
-        last = capacity == capacities[-1]
+        last, state = capacity == capacities[-1], grow(state, capacity)
         state = _advance(step, problem, state, capacity, last, _UNLIMITED)  # type: ignore[arg-type]
     return state

@@ -171,9 +171,7 @@ def _moments(p: Problem) -> Moments:
     centre, variance = _quickest(p, near_zero, lambda: (mean, square - mean**2), exactly)
     level = weighted_mean(p.y, p.w) if p.fit_intercept else jnp.zeros_like(p.y[0])
     target_norm = jnp.sqrt(jnp.sum(share * (p.y - level) ** 2))
-    return Moments(
-        share, centre, level, jnp.sqrt(variance), target_norm, near_zero
-    )
+    return Moments(share, centre, level, jnp.sqrt(variance), target_norm, near_zero)
 
 
 @eqx.filter_jit

@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
@@ -85,10 +86,9 @@ def _score(c: Candidates, s: _State, size: int) -> tuple[Array, Array]:
         refresh,
         (s.cached, s.cache[:size], jnp.zeros_like(c.square)),
     )
-    explained = lax.linalg.triangular_solve(
-        s.upper[:size, :size], (cache * active[:, None]).T, left_side=False, lower=False
-    )
-    A = jnp.maximum(1 - jnp.sum(explained * explained, axis=1), 4 * eps_of(q))
+    inverse = solve_triangular(s.upper[:size, :size], jnp.diag(active.astype(q.dtype)))
+    explained = matmul(inverse.T, cache)
+    A = jnp.maximum(1 - jnp.sum(explained * explained, axis=0), 4 * eps_of(q))
     _, gain = evidence.update(p, A, q, jnp.full_like(A, jnp.inf), c.square, s.noise)
     promise = jnp.where(gain > 0, gain, jnp.minimum(q * q / (A * s.noise), 1) - 1)
     free = c.allowed.at[jnp.where(active, index, p.count)].set(False, mode="drop")
@@ -256,9 +256,9 @@ def _start(p: Problem) -> tuple[Candidates, _State]:
         index=jnp.zeros(size, jnp.int32),
         ratio=ratio,
         trace=empty_trace(p),
-        upper=jnp.eye(size, dtype=dtype),
+        upper=jnp.eye(1, dtype=dtype),
         residual=c.target,
-        cache=jnp.zeros((size, p.count), dtype),
+        cache=jnp.zeros((1, p.count), dtype),
         cached=jnp.int32(0),
         noise=evidence.best_noise(p, jnp.sum(c.target**2), ratio, jnp.ones_like(ratio)),
         steps=jnp.int32(_STEPS),
@@ -268,10 +268,23 @@ def _start(p: Problem) -> tuple[Candidates, _State]:
     )
 
 
+def _grown(s: _State, size: int) -> _State:
+    if size <= len(s.upper):
+        return s
+    return eqx.tree_at(lambda s: (s.upper, s.cache), s, _padded(s.upper, s.cache, size))
+
+
+@eqx.filter_jit
+def _padded(upper: Array, cache: Array, size: int) -> tuple[Array, Array]:
+    old = len(upper)
+    upper = jnp.eye(size, dtype=upper.dtype).at[:old, :old].set(upper)
+    return upper, jnp.pad(cache, ((0, size - old), (0, 0)))
+
+
 def search(p: Problem) -> tuple[Search, Float[Array, " c"]]:
     """Sweep from the empty model. Also returns the candidates' squared lengths."""
     c, start = _start(p)
     # The pool fills its rung, so an eager fit keeps to the four rungs that a trace would take.
     rungs = driver.ladder(2 * POOL, slots(p))
-    end = driver.run(_sweep, c, start, rungs[:: -math.ceil(len(rungs) / 4)][::-1])
+    end = driver.run(_sweep, c, start, rungs[:: -math.ceil(len(rungs) / 4)][::-1], _grown)
     return Search(end.info, end.size, end.index, end.ratio, end.trace), c.square
