@@ -6,6 +6,7 @@ as a number, rows with a missing cell are dropped, and row i is in fold i mod 5.
 
 import argparse
 import importlib.util
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=TABLES)
     args, fits = parser.parse_args(), entrants()
+    warnings.filterwarnings("ignore", "X does not have valid feature names")  # Cubist invents them
 
     def show(*cells: Any) -> None:
         texts = (f"{float(f'{c:.4g}'):g}" if isinstance(c, float) else c for c in cells)

@@ -19,6 +19,7 @@ from jaxreg.models.lasso import ElasticNet, Lasso
 from jaxreg.models.linear import LinearRegression, Ridge, RidgeCV
 from jaxreg.models.mlp import MLP
 from jaxreg.models.model_tree import ModelTree
+from jaxreg.models.nystrom import NystromRidge
 from jaxreg.models.rbf import RBFLayer, RBFNetwork
 from jaxreg.models.rvr import RVR, GammaPrior, SparseBayes
 from jaxreg.models.svr import SVR, NuSVR
@@ -64,6 +65,7 @@ __all__ = [
     "Model",
     "ModelTree",
     "NuSVR",
+    "NystromRidge",
     "PolynomialBasis",
     "RBFLayer",
     "RBFNetwork",

@@ -7,6 +7,7 @@ from tests.cases import all_cases, as_params
 
 
 @pytest.mark.filterwarnings("ignore")  # the checks use degenerate data on purpose
+@pytest.mark.estimator_checks
 @pytest.mark.parametrize("case", as_params(c for c in all_cases() if c.estimator is not None))
 def test_check_estimator(case):
     results = check_estimator(case.estimator, on_fail=None)

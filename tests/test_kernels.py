@@ -147,4 +147,4 @@ def test_a_matrix_past_the_budget_is_refused():
         jaxreg.memory_budget(1e9),
         pytest.raises(MemoryError, match=r"20,000 rows needs about 9\.6 GB"),
     ):
-        jaxreg.KernelRidge().fit(np.zeros((20_000, 1)), np.zeros(20_000))
+        jaxreg.KernelRidge(solver="cholesky").fit(np.zeros((20_000, 1)), np.zeros(20_000))

@@ -79,6 +79,11 @@ RECIPES = {
         tuning_rows=2000,
         compare_rows=8000,
     ),
+    "nystrom": Recipe(
+        lambda rows: jaxreg.NystromRidge(rows.kernel, fit_intercept=True, std=False),
+        lambda rows: {**rows.lengthscales(0.25, 0.5, 1, 2), "alpha": _decades(-3, 0, 1)},
+        tuning_rows=4000,
+    ),
     "gp": Recipe(
         lambda rows: jaxreg.GaussianProcess(
             rows.kernel, fit_intercept=True, optimize=True, per_feature=rows.X.shape[1] <= 30

@@ -65,14 +65,20 @@ def weighted_variance(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[A
     return jnp.sum(centred * centred * per_row(w, X), axis=0) / jnp.sum(w)
 
 
-def sum_over_tiles(term: Callable[..., T], w: Float[Array, " n"], *arrays: Array, width: int) -> T:
+def sum_over_tiles(
+    term: Callable[..., T],
+    w: Float[Array, " n"],
+    *arrays: Array,
+    width: int,
+    least_rows: int = 1024,
+) -> T:
     """Add up `term(w, *arrays)` over tiles of rows, so that no temporary is as large as the data.
 
     `width` is the number of entries that `term` makes for each row. Rows of weight 0 must add
     nothing: that is how the last tile ignores its overlap with the one before.
     """
     n = len(w)
-    rows = max(tile_entries() // (8 * width), 1024)
+    rows = max(tile_entries() // (8 * width), least_rows)
     if n <= rows:
         return term(w, *arrays)
 
@@ -170,10 +176,17 @@ def _blocked_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
     return L, matmul(L, jnp.tril(inner, -1) + jnp.diag(jnp.diagonal(inner) / 2))
 
 
+def solve_lower(
+    L: Float[Array, "n n"], b: Float[Array, "n *k"], transposed: bool = False
+) -> Float[Array, "n *k"]:
+    """L⁻¹ b or L⁻ᵀ b, for a factor from `cholesky`."""
+    if _is_blocked(L):  # then L is row-major, and LAPACK can read its transpose as it lies
+        return solve_triangular(L.T, b, trans=int(not transposed))
+    return solve_triangular(L, b, lower=True, trans=int(transposed))
+
+
 def cho_solve(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
-    if _is_blocked(L):  # then L is row-major, and LAPACK reads its transpose with no copy
-        return solve_triangular(L.T, solve_triangular(L.T, b, trans=1))
-    return solve_triangular(L, solve_triangular(L, b, lower=True), lower=True, trans=1)
+    return solve_lower(L, solve_lower(L, b), transposed=True)
 
 
 def jittered_cholesky(

@@ -53,7 +53,7 @@ class TableModel(eqx.Module):
     @property
     def has_std(self) -> bool:
         """Whether the model gives a standard deviation with its predictions."""
-        return hasattr(self.fitted, "predict_std")
+        return getattr(self.fitted, "has_std", hasattr(self.fitted, "predict_std"))
 
     def predict(self, table: Source) -> Float[np.ndarray, " n"]:
         """One prediction a row. Columns are matched by name, and others are ignored."""

@@ -1,14 +1,19 @@
 """Kernel ridge regression."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core import memory
 from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
-from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper
+from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper, option, tolerance
 from jaxreg.kernels import Kernel
 from jaxreg.models.predictors import KernelExpansion, kernel_or_default
-from jaxreg.solvers import kernel_system
+from jaxreg.solvers import conjugate, kernel_iteration, kernel_system
+
+_RANK, _LEAST_RANK = 1536, 64
+"""Of the preconditioner, as far as the memory budget allows."""
+_MOST_ROWS, _MOST_ROWS_ON_CPU = 3_000_000, 200_000
 
 
 class KernelRidgeFit(KernelExpansion):
@@ -20,24 +25,44 @@ class KernelRidgeFit(KernelExpansion):
 class KernelRidge(Model[KernelRidgeFit]):
     """Minimises Σ w (y - f(x) - intercept)² + alpha |f|², that is, solves (K + alpha I) coef = y.
 
-    It takes n³ time and n² memory. The default kernel is an RBF scaled to the data.
+    The default kernel is an RBF scaled to the data. `solver="cholesky"` takes n³ time and n²
+    memory. `solver="cg"` never holds the kernel matrix, and takes n² time a step until the relative
+    residual is at most `tol`: 1e-6, or 1e-3 in float32. "auto" takes the first if it fits the
+    memory budget.
     """
 
     kernel: Kernel | None = None
     alpha: Hyper = hyper(NON_NEGATIVE, 1.0)
     fit_intercept: bool = flag(False)
+    solver: str = option("auto", choices=("auto", "cholesky", "cg"))
+    tol: float | None = tolerance()
+    max_iter: int = option(1000, least=1)
 
     many_targets = True
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> KernelRidgeFit:
-        n = len(data.X)
-        memory.require(
-            3 * n * n * data.X.dtype.itemsize,
-            f"KernelRidge on {n:,} rows",
-            "Use SVR, which never holds the kernel matrix, or fewer rows.",
-        )
-        kernel = kernel_or_default(self.kernel, data.X, data.w)
+        n, kernel = len(data.X), kernel_or_default(self.kernel, data.X, data.w)
+        needed = 3 * n * n * data.X.dtype.itemsize
+        if self.solver == "cg" or (self.solver == "auto" and needed > memory.budget()):
+            return self._iterate(kernel, data, key)
+        memory.require(needed, f"KernelRidge on {n:,} rows", "Use solver='cg', or NystromRidge.")
         coef, intercept, jitter, info = kernel_system.solve(
             kernel, data.X, data.y, data.w, self.alpha, self.fit_intercept
         )
         return KernelRidgeFit(kernel, data.X, coef, intercept, jitter, info=info)
+
+    def _iterate(self, kernel: Kernel, data: Data, key: PRNGKeyArray) -> KernelRidgeFit:
+        (n, d), Y = data.X.shape, data.y.reshape(len(data.y), -1)
+        column, work = n * Y.dtype.itemsize, f"KernelRidge on {n:,} rows"
+        state = (2 * d + 12 * Y.shape[1]) * column
+        memory.require(state + 3 * min(n, _LEAST_RANK) * column, work, "Use NystromRidge.")
+        if n > (most := _MOST_ROWS_ON_CPU if memory.on_cpu() else _MOST_ROWS):
+            raise ValueError(
+                f"{work} would take too long: the limit is {most:,}. Use NystromRidge."
+            )
+        rank = min(n, _RANK, (memory.budget() - state) // (3 * column))
+        problem = kernel_system.Problem(kernel, data.X, Y, data.w, self.alpha, self.fit_intercept)
+        stop = conjugate.Stopping.of(self.tol, self.max_iter, Y.dtype)
+        a, b, info = kernel_iteration.solve(problem, rank, stop, key)
+        coef, intercept = a.reshape(data.y.shape), b.reshape(data.y.shape[1:])
+        return KernelRidgeFit(kernel, data.X, coef, intercept, jnp.zeros((), Y.dtype), info=info)

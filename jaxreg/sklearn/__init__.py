@@ -7,7 +7,7 @@ except ImportError as error:
 
 from jaxreg.sklearn.gaussian_process import GaussianProcess
 from jaxreg.sklearn.glm import GLM
-from jaxreg.sklearn.kernel_ridge import KernelRidge
+from jaxreg.sklearn.kernel_ridge import KernelRidge, NystromRidge
 from jaxreg.sklearn.linear import ElasticNet, Lasso, LinearRegression, Ridge, RidgeCV
 from jaxreg.sklearn.networks import MLP, BasisRegression, RBFNetwork
 from jaxreg.sklearn.rvr import RVR, SparseBayes
@@ -30,6 +30,7 @@ __all__ = [
     "LinearRegression",
     "ModelTree",
     "NuSVR",
+    "NystromRidge",
     "RBFNetwork",
     "RegressionTree",
     "Ridge",

@@ -1,4 +1,4 @@
-"""Kernel ridge, with scikit-learn's arguments."""
+"""Kernel ridge, exact or on a few centres, with scikit-learn's arguments."""
 
 from dataclasses import field
 from typing import Any
@@ -40,3 +40,41 @@ class KernelRidge(KernelEstimator):
         self.dual_coef_ = fitted.coef[: len(X)]
         self.intercept_ = fitted.intercept[()]
         self.X_fit_ = X
+
+
+@estimator
+class NystromRidge(KernelEstimator):
+    """`jaxreg.NystromRidge`. `dual_coef_` has a row for each of `centers_`."""
+
+    alpha: float = 1.0
+    kernel: Any = "rbf"
+    gamma: Any = "scale"
+    degree: int = 3
+    coef0: float = 1
+    n_centers: int = 1000
+    centers: Any = "random"
+    fit_intercept: bool = True
+    std: bool | None = None
+    tol: float | None = None
+    max_iter: int = 1000
+    random_state: Any = None
+
+    _many_targets = True
+
+    def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.NystromRidge:
+        if self._precomputed and not (isinstance(self.centers, str) and self.centers != "kmeans"):
+            raise ValueError("With a precomputed kernel, centers must be 'random' or 'pivoted'.")
+        names = ("alpha", "n_centers", "centers", "fit_intercept", "std", "tol", "max_iter")
+        return jaxreg.NystromRidge(self._kernel(X, w), **{n: getattr(self, n) for n in names})
+
+    def _publish(self, fitted: Any, X: np.ndarray) -> None:
+        self.centers_, self.dual_coef_ = fitted.centers, fitted.coef
+        self.intercept_, self.n_iter_ = fitted.intercept[()], int(fitted.info.n_iter)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean at the rows of `X`, and if asked the standard deviation, noise included."""
+        if not return_std:
+            return super().predict(X)
+        if self._precomputed:
+            raise ValueError("return_std needs the kernel among new rows, so none is precomputed.")
+        return self._apply(X, lambda fitted, X: (fitted.predict(X), fitted.predict_std(X)))

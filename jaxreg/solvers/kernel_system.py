@@ -3,9 +3,12 @@
 Written with W, not with alpha / w, it has a finite derivative at a weight of 0.
 """
 
+import functools
+from collections.abc import Callable
+
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import (
@@ -54,42 +57,64 @@ def factor(kernel: Kernel, X: Array, w: Array, alpha: Array) -> Factor:
     return Factor(L, jitter, info.mark(Status.NOT_POSITIVE_DEFINITE, ~ok))
 
 
-def _substitute(f: Factor, p: Problem, rhs: Array, total: Array) -> Solution:
-    """Solve for the rows of positive weight, given √W times their targets and the wanted Σa."""
-    root = jnp.sqrt(p.w)[:, None]
+def right_sides(p: Problem) -> tuple[Array, Float[Array, " k"]]:
+    """The columns to solve √W K √W + alpha I for, and the level that was taken from the targets.
+
+    A last column of ones finds the intercept.
+    """
+    level = weighted_mean(p.Y, p.w) if p.fit_intercept else jnp.zeros_like(p.Y[0])
+    columns = jnp.pad(p.Y - level[None], ((0, 0), (0, int(p.fit_intercept))), constant_values=1)
+    return jnp.sqrt(p.w)[:, None] * columns, level
+
+
+def combine(p: Problem, solved: Array, total: Array) -> Solution:
+    """The solution on the rows of positive weight, from those columns solved and the wanted Σa."""
+    a = jnp.sqrt(p.w)[:, None] * solved
     if not p.fit_intercept:
-        return root * cho_solve(f.L, rhs), total
-    a, ones = root * cho_solve(f.L, rhs), root * cho_solve(f.L, root)
+        return a, total
+    a, ones = a[:, :-1], a[:, -1:]
     b = (jnp.sum(a, axis=0) - total) / jnp.sum(ones)
     return a - ones * b[None], b
 
 
-def _solve(p: Problem) -> tuple[Solution, Factor]:
-    f = factor(p.kernel, p.X, p.w, p.alpha)
-    zero = jnp.zeros_like(p.Y[0])
-    level = weighted_mean(p.Y, p.w) if p.fit_intercept else zero
-    a, b = _substitute(f, p, jnp.sqrt(p.w)[:, None] * (p.Y - level[None]), zero)
-    return (a, b + level), f
-
-
-def _product(p: Problem, a: Array) -> Array:
+def product(p: Problem, a: Array) -> Array:
     return tiled_product(p.kernel, p.X, p.X, a[:, 0] if a.shape[1] == 1 else a).reshape(a.shape)
 
 
-def _residual(solution: Solution, f: Factor, p: Problem) -> Solution:
+def residual(solution: Solution, p: Problem, jitter: ArrayLike) -> Solution:
     a, b = solution
-    error = _product(p, a) + (b[None] if p.fit_intercept else 0) - p.Y
-    return p.w[:, None] * error + (p.alpha + f.jitter) * a, a.sum(0) if p.fit_intercept else b
+    error = product(p, a) + (b[None] if p.fit_intercept else 0) - p.Y
+    return p.w[:, None] * error + (p.alpha + jitter) * a, a.sum(0) if p.fit_intercept else b
 
 
-def _inverse(rhs: Solution, f: Factor, p: Problem) -> Solution:
+def inverse(
+    rhs: Solution, p: Problem, jitter: ArrayLike, solve: Callable[[Array], Array]
+) -> Solution:
+    """Solve with the residual's Jacobian, given a linear `solve` with √W K √W + alpha I."""
     rows, total = rhs
     root = jnp.sqrt(p.w)[:, None]
     # Rows of weight 0 have the equation alpha a = rhs, and then act on the others.
-    absent = rows * jnp.where(root > 0, 0, safe_divide(1.0, p.alpha + f.jitter))
-    rest = rows * safe_divide(1.0, root) - root * _product(p, absent)
-    a, b = _substitute(f, p, rest, total - absent.sum(0) if p.fit_intercept else total)
+    absent = rows * jnp.where(root > 0, 0, safe_divide(1.0, p.alpha + jitter))
+    solved = solve(rows * safe_divide(1.0, root) - root * product(p, absent))
+    if p.fit_intercept:
+        solved, total = jnp.concatenate([solved, solve(root)], axis=1), total - absent.sum(0)
+    a, b = combine(p, solved, total)
     return a + absent, b
+
+
+def _solve(p: Problem) -> tuple[Solution, Factor]:
+    f = factor(p.kernel, p.X, p.w, p.alpha)
+    columns, level = right_sides(p)
+    a, b = combine(p, cho_solve(f.L, columns), jnp.zeros_like(level))
+    return (a, b + level), f
+
+
+def _residual(solution: Solution, f: Factor, p: Problem) -> Solution:
+    return residual(solution, p, f.jitter)
+
+
+def _inverse(rhs: Solution, f: Factor, p: Problem) -> Solution:
+    return inverse(rhs, p, f.jitter, functools.partial(cho_solve, f.L))
 
 
 @eqx.filter_jit

@@ -52,13 +52,20 @@ class Points(eqx.Module):
     count: Int[Array, ""]
 
 
+def distinct_rows(
+    X: Float[Array, "n d"], w: Float[Array, " n"]
+) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """The number of one of each set of equal rows with the set's weight, then padding."""
+    order, group = group_rows(X, w)
+    total = jnp.zeros_like(w).at[group].add(lax.stop_gradient(w)[order], mode="drop")
+    return jnp.full_like(order, order[0]).at[group].set(order, mode="drop"), total
+
+
 @jax.jit
 def distinct(X: Float[Array, "n d"], w: Float[Array, " n"]) -> Points:
     """Merge equal rows. The result carries no derivative."""
-    X, w = lax.stop_gradient((X, w))
-    order, group = group_rows(X, w)
-    total = jnp.zeros_like(w).at[group].add(w[order], mode="drop")
-    row = jnp.full_like(order, order[0]).at[group].set(order, mode="drop")
+    X = lax.stop_gradient(X)
+    row, total = distinct_rows(X, w)
     return Points(X[row], total, jnp.sum(total > 0, dtype=jnp.int32))
 
 
@@ -72,11 +79,19 @@ def thin(most: int, w: Float[Array, " n"], *arrays: Array) -> tuple[Array, ...]:
     return jnp.where(slot < count, w[rows], 0), *(array[rows] for array in arrays)
 
 
+def draw_rows(
+    w: Float[Array, " n"], size: int, key: PRNGKeyArray
+) -> tuple[Int[Array, " size"], Bool[Array, " size"]]:
+    """Row numbers, drawn in proportion to `w` with no repeats, and which of the draws are real."""
+    gumbel = -jnp.log(-jnp.log(uniform(key, w.shape, w)))
+    rows = lax.top_k((jnp.log(w) + gumbel).astype(jnp.float32), size)[1]
+    return rows, w[rows] > 0
+
+
 @eqx.filter_jit
 def draw(
     points: Points, size: int, key: PRNGKeyArray
 ) -> tuple[Float[Array, "size d"], Bool[Array, " size"]]:
     """Distinct rows, drawn in proportion to their weights, and which of the draws are real."""
-    gumbel = -jnp.log(-jnp.log(uniform(key, points.w.shape, points.w)))
-    rows = lax.top_k((jnp.log(points.w) + gumbel).astype(jnp.float32), size)[1]
-    return points.X[rows], points.w[rows] > 0
+    rows, real = draw_rows(points.w, size, key)
+    return points.X[rows], real

@@ -10,6 +10,12 @@ CASES = [
         sklearn.KernelRidge(),
     ),
     Case(
+        "nystrom",
+        jaxreg.NystromRidge(RBF(2.0), 0.1, 20, fit_intercept=True, tol=1e-11),
+        sklearn.NystromRidge(),
+        jaxreg.NystromRidge(RBF(2.0), 0.1, 20, fit_intercept=True),
+    ),
+    Case(
         "svr",
         jaxreg.SVR(RBF(2.0), tol=1e-11),
         sklearn.SVR(tol=1e-10),

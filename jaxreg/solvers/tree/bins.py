@@ -133,9 +133,10 @@ def tabulate(X: Array, y: Array, w: Array, nominal: tuple[int, ...], max_bins: i
     X, y, w = lax.stop_gradient((X, y, w))
     n_bins, count = min(max_bins, len(X)), row_counts(w)
     # XLA sorts on one thread, but runs the sorts of unrolled columns side by side.
-    _, (bins, low, high, distinct) = lax.scan(
+    found: Any = lax.scan(
         lambda _, x: (None, _bin_column(x, count, n_bins)), None, X.T, unroll=1 + (len(X) > 20_000)
     )
+    bins, low, high, distinct = found[1]
     if nominal:
         codes = jnp.where(bins == n_bins, jnp.nan, bins.astype(X.dtype)).T
         X = jnp.where(column_mask(nominal, X.shape[1])[None], codes, X)

@@ -1,0 +1,163 @@
+"""Kernel ridge on a few centres, for tables too long for the whole kernel matrix."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxreg.core import checks, memory
+from jaxreg.core.base import Model
+from jaxreg.core.checks import Data
+from jaxreg.core.hyper import POSITIVE, Hyper, flag, hyper, option, tolerance
+from jaxreg.core.linalg import per_row, safe_sqrt, solve_lower
+from jaxreg.kernels import Kernel
+from jaxreg.models.posterior import GaussianPredictions, in_batches
+from jaxreg.models.predictors import KernelExpansion, kernel_or_default
+from jaxreg.solvers import conjugate, kmeans, nystrom, sampling
+from jaxreg.solvers.pivoting import pivoted_cholesky
+
+_RULES = ("random", "kmeans", "pivoted")
+_FEW_CENTERS = 1024
+"""Up to here, an exact factorisation is about as quick as conjugate gradients."""
+_CANDIDATES_A_CENTER = 3
+
+
+class InducingPosterior(eqx.Module):
+    """What the variance needs: `solvers.nystrom.Factors`, and the intercept's variance."""
+
+    L: Float[Array, "m m"]
+    ridge: Float[Array, "m m"]
+    mean: Float[Array, " m"]
+    used: Bool[Array, " m"]
+    noise: Float[Array, ""]
+    level_variance: Float[Array, ""]
+
+
+class NystromRidgeFit(KernelExpansion, GaussianPredictions):
+    """A kernel expansion on `centers`. With too few distinct rows, some have a weight of 0."""
+
+    jitter: Float[Array, ""]
+    posterior: InducingPosterior | None
+
+    @property
+    def has_std(self) -> bool:
+        return self.posterior is not None
+
+    def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, "m *targets"]:
+        """That of a Gaussian process with this kernel, a noise of alpha, and these inducing points.
+
+        Far from them, the variance of f is the kernel's own.
+        """
+        if not self.has_std:
+            raise ValueError("This fit has no standard deviation. Use NystromRidge(std=True).")
+        return self._on_rows(NystromRidgeFit._std, X, bool(include_noise))
+
+    def _std(self, X: Array, include_noise: bool) -> Array:
+        p = self.posterior
+        assert p is not None
+
+        def variance(X: Array) -> Array:
+            K = self.kernel.tile(self.centers, X) * p.used[:, None]
+            features = solve_lower(p.L, K)
+            missed = jnp.maximum(self.kernel.diag(X) - jnp.sum(features**2, axis=0), 0)
+            spread = solve_lower(p.ridge, features - solve_lower(p.L, p.mean[:, None]))
+            return missed + p.noise * (jnp.sum(spread**2, axis=0) + include_noise)
+
+        std = safe_sqrt(in_batches(variance, X, len(p.L)) + p.level_variance)
+        # The intercept is NaN after a failed fit under a trace.
+        return per_row(std, self.coef) + 0 * self.intercept[None]
+
+
+def _as_centers(value: Any) -> Any:
+    if isinstance(value, _Rule):
+        return value
+    if isinstance(value, str) and value in _RULES:
+        return _Rule(value)
+    if isinstance(value, str) or value is None or jnp.ndim(jnp.asarray(value)) != 2:
+        raise ValueError(
+            f"NystromRidge: centers must be {', '.join(map(repr, _RULES))}, or an array with a row "
+            f"for each centre; got {value!r}. To set their number, use n_centers."
+        )
+    centers = checks.as_float(value, "centers")
+    checks.refuse_non_finite(centers, "centers")
+    return centers
+
+
+class _Rule(eqx.Module):
+    """A rule's name, kept out of the pytree's leaves so that the model passes through `jit`."""
+
+    __saved_as__ = "NystromCenterRule"
+    name: str = eqx.field(static=True)
+
+
+class NystromRidge(Model[NystromRidgeFit]):
+    """`KernelRidge` among the functions Σ coef[j] kernel(centers[j], x), in time linear in n.
+
+    `centers` is "random", "kmeans", "pivoted" (Cholesky), or the centres themselves, in which the
+    fit is then differentiable. Conjugate gradients run until the relative residual is at most
+    `tol`: 1e-6, or 1e-3 in float32. `std` keeps what `predict_std` needs, which takes
+    n n_centers² time. By default it is on for up to 1,024 centres.
+    """
+
+    kernel: Kernel | None = None
+    alpha: Hyper = hyper(POSITIVE, 1.0)
+    n_centers: int = option(1000, least=1)
+    centers: Any = eqx.field(default="random", converter=_as_centers)
+    fit_intercept: bool = flag(False)
+    std: bool | None = option(None, choices=(None, True, False))
+    tol: float | None = tolerance()
+    max_iter: int = option(1000, least=1)
+
+    many_targets = True
+
+    def _fit(self, data: Data, key: PRNGKeyArray) -> NystromRidgeFit:
+        (n, d), given = data.X.shape, not isinstance(self.centers, _Rule)
+        m = len(self.centers) if given else min(int(self.n_centers), n)
+        if given and (self.centers.shape[1] != d or m == 0):
+            raise ValueError(
+                f"NystromRidge: centers has shape {self.centers.shape}, but X has {d} features."
+            )
+        memory.require(
+            (4 * n * d + 8 * m * m) * data.X.dtype.itemsize,
+            f"NystromRidge on {n:,} rows with {m:,} centres",
+            "Lower n_centers, or use float32.",
+        )
+        kernel, X = kernel_or_default(self.kernel, data.X, data.w), data.X
+        if given:
+            centers, used = self.centers, jnp.ones(m, bool)
+        elif self.centers.name == "kmeans":
+            centers, used, _ = kmeans.kmeans(sampling.distinct(X, data.w), m, key)
+        else:
+            centers, used = _among_rows(kernel, X, data.w, m, self.centers.name == "pivoted", key)
+        stop = conjugate.Stopping.of(self.tol, self.max_iter, data.X.dtype)
+        rows = data.X, data.y.reshape(n, -1), data.w
+        problem = nystrom.Problem(
+            kernel, centers, used, *rows, self.alpha, stop, self.fit_intercept
+        )
+        f = nystrom.factors(problem, exact=bool(self.std) or m <= _FEW_CENTERS)
+        coef, intercept, info = nystrom.solve(problem, f)
+        posterior = None
+        if m <= _FEW_CENTERS if self.std is None else self.std:
+            level_variance = self.fit_intercept * self.alpha / jnp.sum(data.w)
+            posterior = InducingPosterior(f.L, f.ridge, f.mean, used, self.alpha, level_variance)
+        targets = data.y.shape[1:]
+        coef, intercept = coef.reshape(m, *targets), intercept.reshape(targets)
+        return NystromRidgeFit(kernel, centers, coef, intercept, f.jitter, posterior, info=info)
+
+
+@eqx.filter_jit
+def _among_rows(
+    kernel: Kernel, X: Array, w: Array, m: int, pivoted: bool, key: PRNGKeyArray
+) -> tuple[Float[Array, "m d"], Bool[Array, " m"]]:
+    """Distinct rows, drawn by weight, or pivots among a few times as many such draws."""
+    rows, weights = sampling.distinct_rows(X, w)
+    count = min(max(_CANDIDATES_A_CENTER * m, 1000), len(X)) if pivoted else m
+    drawn, used = sampling.draw_rows(weights, count, key)
+    rows = rows[drawn]
+    if pivoted:
+        pivot_key = jax.random.fold_in(key, 1)
+        _, pivots, used = pivoted_cholesky(kernel, X[rows], used.astype(X.dtype), m, pivot_key)
+        rows = rows[pivots]
+    return X[rows], used

@@ -1,0 +1,182 @@
+"""Kernel ridge on m centres: min Σ w (y - K a - b)² + alpha aᵀ (K_mm + jitter I) a.
+
+With L Lᵀ = K_mm + jitter I, it is ridge regression on the features L⁻¹ k(x). Conjugate gradients
+solve that, a tile of rows at a time. The preconditioner is the same ridge problem on the centres
+alone (Rudi, Carratino and Rosasco 2017), or on all rows, where it is exact.
+"""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.linalg import (
+    add_diagonal,
+    cho_solve,
+    cholesky,
+    eps_of,
+    inner_products,
+    jittered_cholesky,
+    matmul,
+    solve_lower,
+    sum_over_tiles,
+    weighted_mean,
+)
+from jaxreg.kernels import Kernel
+from jaxreg.kernels.product import tiled_product
+from jaxreg.solvers import conjugate
+from jaxreg.solvers.implicit import Implicit
+
+
+class Problem(eqx.Module):
+    kernel: Kernel
+    centers: Float[Array, "m d"]
+    used: Bool[Array, " m"]
+    X: Float[Array, "n d"]
+    Y: Float[Array, "n k"]
+    w: Float[Array, " n"]
+    alpha: Float[Array, ""]
+    stop: conjugate.Stopping
+    fit_intercept: bool = eqx.field(static=True)
+
+    def total(self, term: Any, mean: Array, *arrays: Array, least_rows: int = 256) -> Any:
+        """The sum of `term(w, K - mean, *arrays)` over tiles. An unused centre's column is 0."""
+
+        def tile(w: Array, X: Array, *rest: Array) -> Any:
+            K = (self.kernel.tile(X, self.centers) - mean[None]) * self.used[None]
+            return term(w, K, *rest)
+
+        width = len(self.centers)
+        return sum_over_tiles(tile, self.w, self.X, *arrays, width=width, least_rows=least_rows)
+
+
+class Factors(eqx.Module):
+    """`ridge` is the Cholesky factor of ΦᵀWΦ + alpha I, for the features Φ = (K - mean) L⁻ᵀ."""
+
+    L: Float[Array, "m m"]
+    ridge: Float[Array, "m m"]
+    mean: Float[Array, " m"]
+    jitter: Float[Array, ""]
+    ok: Bool[Array, ""]
+
+
+def _factor(A: Array, least: Array, scale: Array, smooth: bool) -> tuple[Array, Array, Array]:
+    """The factor of A + jitter I, that jitter, and success. A `smooth` one has a derivative."""
+    fixed, least, scale = lax.stop_gradient((A, least, scale))
+    L, more, ok = jittered_cholesky(lambda more: add_diagonal(fixed, least + more), scale)
+    return cholesky(add_diagonal(A, least + more)) if smooth else L, least + more, ok
+
+
+@eqx.filter_jit
+def factors(p: Problem, exact: bool) -> Factors:
+    """With `exact`, they take n m² time, describe the posterior, and have a derivative."""
+    p = p if exact else lax.stop_gradient(p)
+    count, total, eps = jnp.sum(p.used, dtype=p.w.dtype), jnp.sum(p.w), eps_of(p.w)
+    K = p.kernel.tile(p.centers, p.centers) * p.used[:, None] * p.used[None]
+    scale = jnp.sum(jnp.diagonal(K)) / jnp.maximum(count, 1)
+    scale = jnp.where(scale > 0, scale, 1)
+    K = add_diagonal(K, scale * ~p.used)
+    L, jitter, ok = _factor(K, 4 * eps * jnp.sqrt(count + 1) * scale, scale, exact)
+    mean = jnp.zeros_like(K[0])
+    if p.fit_intercept:
+        mean = p.total(matmul, mean) / total
+    if exact:
+        inverse = solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True)
+
+        def products(w: Array, K: Array) -> Array:
+            features = matmul(K, inverse.T)
+            return inner_products(features * w[:, None], features)
+
+        gram = p.total(products, mean, least_rows=1024)
+    else:
+        # The rows of L are the centres' own features.
+        share = p.used / jnp.maximum(count, 1)
+        own = L - matmul(share, L)[None] if p.fit_intercept else L
+        own = own * jnp.sqrt(total * share)[:, None]
+        gram = matmul(own.T, own)
+    size = jnp.mean(jnp.diagonal(gram)) + p.alpha
+    ridge, _, also = _factor(add_diagonal(gram, p.alpha), jnp.zeros_like(size), size, exact)
+    return Factors(L, ridge, mean, jitter, ok & also)
+
+
+class _Whitened(conjugate.System):
+    problem: Problem
+    factors: Factors
+
+    def times(self, V: Array) -> Array:
+        return self._slope(V, jnp.zeros_like(self.problem.Y))
+
+    def precondition(self, R: Array) -> Array:
+        return cho_solve(self.factors.ridge, R)
+
+    def _slope(self, V: Array, Y: Array) -> Array:
+        p, L = self.problem, self.factors.L
+        a = solve_lower(L, V, transposed=True)
+
+        def pull(w: Array, K: Array, Y: Array) -> Array:
+            return matmul((w[:, None] * (matmul(K, a) - Y)).T, K)
+
+        return solve_lower(L, p.total(pull, self.factors.mean, Y).T) + p.alpha * V
+
+
+class _Fitting(_Whitened):
+    """The system whose right-hand side comes from the targets, less their `level`."""
+
+    level: Float[Array, " k"]
+
+    def times_less(self, V: Array, rhs: Array, share: Array) -> Array:
+        # Whitening magnifies rounding, so the difference is taken first, row by row.
+        return self._slope(V, (self.problem.Y - self.level[None]) * share[None])
+
+
+Solution = tuple[Float[Array, "m k"], Float[Array, " k"]]
+"""The coefficients, and the prediction where the kernel's values are their means."""
+_Given = tuple[Problem, Factors]
+
+
+@eqx.filter_jit
+def _right_side(p: Problem, f: Factors) -> tuple[Array, Array]:
+    level = weighted_mean(p.Y, p.w) if p.fit_intercept else jnp.zeros_like(p.Y[0])
+    pull = p.total(lambda w, K, Y: matmul((w[:, None] * (Y - level[None])).T, K), f.mean, p.Y)
+    return solve_lower(f.L, pull.T), level
+
+
+_unwhiten = eqx.filter_jit(functools.partial(solve_lower, transposed=True))
+
+
+def _solve(given: _Given) -> tuple[Solution, FitInfo]:
+    p, f = given
+    rhs, level = _right_side(p, f)
+    found, info = conjugate.solve(_Fitting(p, f, level), rhs, p.stop)
+    return (_unwhiten(f.L, found), level), info
+
+
+def _residual(solution: Solution, info: FitInfo, given: _Given) -> Solution:
+    (a, level), (p, f) = solution, given
+
+    def slopes(w: Array, K: Array, Y: Array) -> Solution:
+        error = w[:, None] * (matmul(K, a) + level[None] - Y)
+        return matmul(error.T, K).T, jnp.sum(error, axis=0)
+
+    slope, excess = p.total(slopes, f.mean, p.Y)
+    used = p.used[:, None]
+    penalty = used * tiled_product(p.kernel, p.centers, p.centers, used * a) + f.jitter * a
+    return slope + p.alpha * penalty, excess if p.fit_intercept else level
+
+
+def _inverse(rhs: Solution, info: FitInfo, given: _Given) -> Solution:
+    (slope, level), (p, f) = rhs, given
+    found = conjugate.solve(_Whitened(p, f), solve_lower(f.L, slope), p.stop)[0]
+    return _unwhiten(f.L, found), level / jnp.sum(p.w) if p.fit_intercept else level
+
+
+def solve(p: Problem, f: Factors) -> tuple[Float[Array, "m k"], Float[Array, " k"], FitInfo]:
+    """The coefficients, the intercepts and the status."""
+    f = lax.stop_gradient(f)
+    (a, level), info = Implicit(_solve, _residual, _inverse)((p, f))
+    return a, level - matmul(f.mean, a), info.mark(Status.NOT_POSITIVE_DEFINITE, ~f.ok)
