@@ -40,6 +40,7 @@ def tables(results: list[Result]) -> str:
     ratios, details = [], []
     for case in results:
         ours, slack = case["entrants"][0], case["slack"]
+        allowed = f"; score within {slack:.0%}" if slack > 0.001 else ""
         for entrant in case["entrants"]:
             label = [case["name"], entrant["name"]]
             if "skipped" in entrant:
@@ -56,7 +57,7 @@ def tables(results: list[Result]) -> str:
                 ratios.append(
                     [
                         case["name"],
-                        f"{r['rows']:,} rows, {case['dtype']}; {case['work']}",
+                        f"{r['rows']:,} rows, {case['dtype']}; {case['work']}{allowed}",
                         entrant["name"],
                         "void: less accurate" if value is None else f"**{value:.3g}x**",
                         f"{entrant['target']:g}x" if entrant["target"] else "",

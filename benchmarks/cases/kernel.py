@@ -74,7 +74,7 @@ CASES = [
     ),
     Case(
         "nystrom",
-        "robot arm, 4,000 centres, gamma 1/8, alpha 0.1; RMSE within 1%",
+        "robot arm, 4,000 centres, gamma 1/8, alpha 0.1",
         robot_arm,
         36_000,
         nystrom(4000),

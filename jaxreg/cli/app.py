@@ -109,6 +109,7 @@ def compare(
         with contextlib.suppress(KeyboardInterrupt):
             for name in names:
                 results.append(comparison.evaluate(name, rows, layout, splits, seed))
+                terminal.tell(comparison.headline(results[-1]))
     about = {"target": layout.target, "rows": len(rows), "inputs": len(layout.columns)}
     about |= {"folds": folds, "seed": seed, "device": used}
     print(comparison.render(results, about, as_json))

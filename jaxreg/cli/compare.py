@@ -75,6 +75,12 @@ def evaluate(name: str, table: pd.DataFrame, layout: Layout, folds: Folds, seed:
     return result | {"seconds": time.perf_counter() - started, "notes": list(trainer.notes)}
 
 
+def headline(result: Result) -> str:
+    """A line to show while the other models are still running."""
+    outcome = "failed" if result["rmse"] is None else f"RMSE {terminal.number(result['rmse'])}"
+    return f"{result['name']}: {outcome} after {result['seconds']:.0f} s"
+
+
 def render(results: list[Result], about: Result, as_json: bool) -> str:
     ranked = sorted(results, key=lambda r: np.inf if r["rmse"] is None else r["rmse"])
     if as_json:
