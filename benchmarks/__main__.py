@@ -1,6 +1,7 @@
 """Run jaxreg and its peers side by side, and print the tables."""
 
 import argparse
+import dataclasses
 import importlib.metadata
 import importlib.util
 import json
@@ -88,6 +89,7 @@ def main() -> int:
     parser.add_argument(
         "--output", type=Path, help="the folder for JSON; default: benchmarks/results"
     )
+    parser.add_argument("--one-size", action="store_true", help="skip each case's smaller sizes")
     parser.add_argument("--publish", action="store_true", help="only rewrite docs/benchmarks.md")
     args = parser.parse_args()
     if args.publish:
@@ -99,6 +101,8 @@ def main() -> int:
         parser.error("JAX finds no GPU")
     suite = args.suite or args.device
     chosen = [cases[n] for n in args.cases] or [c for c in cases.values() if c.suite == suite]
+    if args.one_size:
+        chosen = [dataclasses.replace(case, smaller_rows=()) for case in chosen]
     folder = args.output or (None if args.quick else report.RESULTS / args.device)
 
     deadline = time.monotonic() + GPU_SECONDS

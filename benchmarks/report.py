@@ -18,6 +18,8 @@ def ratio(ours: Result, peer: Result, slack: float) -> float | None:
 
 def wins_from(ours: list[Result], peer: list[Result], slack: float) -> str:
     """The least of the timed sizes from which jaxreg wins at every larger one."""
+    if len(ours) == 1:
+        return ""
     least = "none"
     for a, b in zip(ours, peer, strict=True):
         if (ratio(a, b, slack) or 0) < 1:
