@@ -78,7 +78,7 @@ def sum_over_tiles(
     nothing: that is how the last tile ignores its overlap with the one before.
     """
     n = len(w)
-    rows = max(tile_entries() // (8 * width), least_rows)
+    rows = max(tile_entries() // ((8 if on_cpu() else 1) * width), least_rows)
     if n <= rows:
         return term(w, *arrays)
 

@@ -9,11 +9,13 @@ multiplier. With residual r = y - Ka, the tube's edges are b + epsilon and b - e
 from collections.abc import Callable
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.linalg import eps_of
+from jaxreg.core.memory import on_cpu
 from jaxreg.kernels import Kernel
 from jaxreg.solvers import driver
 
@@ -114,12 +116,18 @@ def objective(p: Problem, state: State) -> Array:
 
 
 def bisect(falling: Callable[[Array], Array], low: Array, high: Array, steps: int) -> Array:
-    """Where each entry of a non-increasing function crosses 0."""
+    """Where each entry of a non-increasing function crosses 0, to within `steps` halvings.
 
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        half = (ends[0] + ends[1]) / 2
-        beyond = falling(half) > 0
-        return jnp.where(beyond, half, ends[0]), jnp.where(beyond, ends[1], half)
+    A GPU tries 15 points in the time of one, and so takes four halvings at once.
+    """
+    bits = 1 if on_cpu() else 4
+    shares = jnp.arange(1, 2**bits, dtype=low.dtype) / 2**bits
 
-    low, high = lax.fori_loop(0, steps, halve, (low, high))
+    def narrow(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = ends
+        points = jax.vmap(lambda share: (1 - share) * low + share * high)(shares)
+        high = jnp.where(jax.vmap(falling)(points) > 0, high[None], points).min(axis=0)
+        return jnp.where(points < high[None], points, low[None]).max(axis=0), high
+
+    low, high = lax.fori_loop(0, -(-steps // bits), narrow, (low, high))
     return (low + high) / 2
