@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from jaxreg import kernels
 from jaxreg.core.base import Fitted, Model
+from jaxreg.core.checkpoint import checkpoint
+from jaxreg.core.checks import shard
 from jaxreg.core.errors import ConvergenceWarning, DataWarning, FitError, JaxregWarning
 from jaxreg.core.hyper import hyperparameters, replace
 from jaxreg.core.info import FitInfo, Status
@@ -76,6 +78,7 @@ __all__ = [
     "SparseBayes",
     "Status",
     "TimeFolds",
+    "checkpoint",
     "conformal",
     "cross_validate",
     "elastic_net_prox",
@@ -95,6 +98,7 @@ __all__ = [
     "read_table",
     "replace",
     "save",
+    "shard",
     "standardize",
     "tune",
 ]

@@ -10,11 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxreg.core import checks
+from jaxreg.core import checkpoint, checks
 from jaxreg.core.checks import Data
 from jaxreg.core.errors import is_quiet
 from jaxreg.core.hyper import Tunable, cast, in_domain, validate
 from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.rows import Matrix, map_rows
+from jaxreg.core.sharded import Sharded, whole
+from jaxreg.core.sparse import Sparse
+from jaxreg.core.streamed import Streamed
 from jaxreg.core.tracing import is_traced
 
 
@@ -38,6 +42,7 @@ class Fitted(JittableMethods):
     outputs: ClassVar[tuple[str, ...]] = ("coef", "intercept")
     """The fields that a failure under a trace turns into NaN."""
     allow_missing: ClassVar[bool] = False
+    _stores: ClassVar[checks.Stores] = checks.DENSE_STORES
 
     @abc.abstractmethod
     def _predict(self, X: Float[Array, "m d"]) -> Float[Array, "m *targets"]:
@@ -68,11 +73,14 @@ class Fitted(JittableMethods):
         return eqx.error_if(self, ~self.info.converged, "The fit did not converge: see its info.")
 
     def _on_rows(self, method: Callable[..., Array], X: Any, *args: Any) -> Array:
-        """Check `X`, then run `method(self, X, *args)` compiled, in the wider of their dtypes."""
-        given, X = X, checks.as_rows(X, self.n_features)
+        """Check `X`, then run `method(self, X, *args)` compiled, in the wider of their dtypes.
+
+        A store's blocks go through `method` one by one, with those of any vector in `args`.
+        """
+        given, X = X, checks.as_rows(X, self.n_features, self._stores)
         if X.dtype == jnp.float32 and self.info.optimality.dtype == jnp.float64:
             checks.warn_if_narrowed(given, "X")  # a float64 fit, loaded where float64 is off
-        result, sound = _evaluate(method, self, X, *args)
+        result, sound = _released(_evaluate(method, self, X, *args), X)
         if not is_traced(sound) and not sound:
             checks.refuse_non_finite(X, "X", allow_missing=self.allow_missing)
             if not (self.info.failed or is_quiet()):
@@ -83,9 +91,22 @@ class Fitted(JittableMethods):
 @eqx.filter_jit
 def _evaluate(method: Callable[..., Array], fitted: Fitted, X: Array, *args: Any) -> Any:
     dtype = jnp.promote_types(fitted.info.optimality.dtype, X.dtype)
-    result = method(cast(fitted, dtype), X.astype(dtype), *cast(args, dtype))
-    rows = ~jnp.isinf(X).any() if fitted.allow_missing else checks.all_finite(X)
-    return result, rows & checks.all_finite(result)
+    fitted, args = cast((fitted, args), dtype)
+    vectors, rest = eqx.partition(args, lambda arg: eqx.is_array(arg) and arg.shape == (len(X),))
+    vectors, tree = jax.tree.flatten(vectors)
+
+    def on_block(X: Matrix, *vectors: Array) -> Array:
+        return method(fitted, cast(X, dtype), *eqx.combine(jax.tree.unflatten(tree, vectors), rest))
+
+    result = on_block(X, *vectors) if isinstance(X, Sparse) else map_rows(on_block, X, *vectors)
+    return result, checks.sound_cells(X, fitted.allow_missing) & checks.all_finite(result)
+
+
+def _released(result: Any, X: Matrix) -> Any:
+    """`result`, no longer tied to the devices or the file that hold a store."""
+    if isinstance(X, Streamed):
+        X.finish(result)
+    return whole(result) if isinstance(X, Sharded) else result
 
 
 F = TypeVar("F", bound=Fitted)
@@ -101,9 +122,16 @@ class Model(Tunable, JittableMethods, Generic[F]):
     def _fit(self, data: Data, key: PRNGKeyArray) -> F:
         """Fit checked data. `self` has been cast to their dtype."""
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, key: PRNGKeyArray | None = None) -> F:
+    def _stores(self) -> checks.Stores:
+        """The kinds of store that `_fit` takes in place of an array X."""
+        return ()
+
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, key: PRNGKeyArray | None = None
+    ) -> F:
         """Fit the model and return the result as a new module.
 
+        Without `y`, X is an iterable of batches `(X, y)` or `(X, y, weights)`.
         A weight of k counts as k copies of its row, and 0 as no row. `key` seeds the models that
         draw random numbers, and has a fixed default.
 
@@ -122,11 +150,15 @@ class Model(Tunable, JittableMethods, Generic[F]):
     ) -> F:
         """All that surrounds `fit`, for the subclasses whose public `fit` takes more arguments."""
         validate(self)
-        data = checks.as_data(X, y, sample_weight, many_targets=self.many_targets)
+        X, y, w = checks.from_batches(X, y, sample_weight)
+        data = checks.as_data(X, y, w, many_targets=self.many_targets, stores=self._stores())
         model, sound = _screen(self, data)
         if is_traced(sound) or not sound:
             checks.explain(data, allow_missing=self.allow_missing)
-        fitted = fit(model, data, jax.random.key(0) if key is None else key)
+        key = jax.random.key(0) if key is None else key
+        with checkpoint.following(data, model, key, getattr(fit, "keywords", None)):
+            fitted = fit(model, data, key)
+        fitted, sound = _released((fitted, sound), data.X)
         outputs, info = _settle(_outputs(fitted), fitted.info, sound)
         if not (is_traced(info.status) or is_quiet()):
             info.report(type(self).__name__)

@@ -9,14 +9,24 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.core import memory
 from jaxreg.core.errors import warn
+from jaxreg.core.rows import Matrix, Store, map_rows, sum_rows
+from jaxreg.core.sharded import Sharded, split_rows, whole
+from jaxreg.core.sparse import Sparse
+from jaxreg.core.streamed import Streamed, spool
 from jaxreg.core.tracing import is_traced
+
+Stores = tuple[type[Store], ...]
+DENSE_STORES: Stores = (Streamed, Sharded)
+ALL_STORES: Stores = (*DENSE_STORES, Sparse)
+_COPIES_IN_A_FIT = 4
 
 
 class Data(eqx.Module):
-    """Training rows, all of one floating-point dtype."""
+    """Training rows, all of one floating-point dtype. X is a store only if the model takes one."""
 
-    X: Float[Array, "n d"]
+    X: Matrix
     y: Float[Array, "n *targets"]
     w: Float[Array, " n"]
 
@@ -24,19 +34,28 @@ class Data(eqx.Module):
 def as_float(value: Any, name: str, dtype: DTypeLike | None = None) -> Array:
     """`value` as a JAX array of `dtype`: by default float32 if it is that, else JAX's default."""
     if hasattr(value, "todense"):
-        raise ValueError(f"{name} is sparse, and only dense arrays are supported.")
+        raise ValueError(
+            f"{name} is sparse, and only dense arrays are supported here. LinearRegression, Ridge, "
+            "Lasso, ElasticNet and GLM take a sparse X."
+        )
+    if isinstance(value, Sharded):
+        value = whole(value.array)
     if not isinstance(value, jax.Array):
         traced = isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value)))
         value = jnp.asarray(value) if traced else _on_host(value, name)
-    if jnp.issubdtype(value.dtype, jnp.complexfloating):
-        raise ValueError(f"{name} is complex, and only real numbers are supported.")
-    if dtype is None:
-        narrow = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize <= 4
-        dtype = np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64)
+    own = _working_dtype(value, name)
+    dtype = own if dtype is None else dtype
     if isinstance(value, jax.Array):
         return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
     with np.errstate(over="ignore"):  # reported later, as an infinity
         return jax.device_put(value.astype(dtype, copy=False), may_alias=False)
+
+
+def _working_dtype(value: Any, name: str) -> np.dtype:
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise ValueError(f"{name} is complex, and only real numbers are supported.")
+    narrow = jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize <= 4
+    return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def _on_host(value: Any, name: str) -> np.ndarray:
@@ -49,10 +68,28 @@ def _on_host(value: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
 
 
-def as_rows(X: Any, n_features: int | None = None) -> Float[Array, "n d"]:
-    """`X` as a matrix with a row for each point."""
-    X = as_float(X, "X")
-    if X.ndim != 2:
+def _as_store(X: Any, stores: Stores) -> Store | None:
+    if isinstance(X, stores):
+        return X
+    if Sparse in stores and hasattr(X, "todense") and X.ndim == 2 and 0 not in X.shape:
+        return Sparse.of(X, _working_dtype(X, "X"))
+    plain = isinstance(X, np.ndarray) and X.dtype.kind in "biuf" and not np.ma.is_masked(X)
+    if plain and X.ndim == 2:
+        dtype = _working_dtype(X, "X")
+        if Streamed in stores and _COPIES_IN_A_FIT * X.size * dtype.itemsize > memory.budget():
+            return Streamed.of(X, dtype)
+        memory.require(
+            X.size * dtype.itemsize,
+            f"Holding X, of {len(X):,} x {X.shape[1]:,},",
+            "LinearRegression, Ridge, GLM, NystromRidge and RBFNetwork read it in blocks instead.",
+        )
+    return Sharded.of(X) if Sharded in stores else None
+
+
+def as_rows(X: Any, n_features: int | None = None, stores: Stores = ()) -> Matrix:
+    """`X` as a matrix with a row for each point: one of those kinds of store if it calls for it."""
+    X = _as_store(X, stores) or as_float(X, "X")
+    if len(X.shape) != 2:
         hint = " Use X[:, None] for one feature, or X[None] for one row." if X.ndim == 1 else ""
         raise ValueError(f"X must have shape (rows, features); got {X.shape}.{hint}")
     if n_features is not None and X.shape[1] != n_features:
@@ -60,9 +97,43 @@ def as_rows(X: Any, n_features: int | None = None) -> Float[Array, "n d"]:
     return X
 
 
-def as_data(X: Any, y: Any, sample_weight: Any, *, many_targets: bool) -> Data:
+def from_batches(X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+    """The arguments of a fit, gathered from X if that is a source of batches and y is None."""
+    if y is not None or hasattr(X, "shape") or not np.iterable(X):
+        return X, y, sample_weight
+    X, y, w = spool(X, _on_host)
+    if sample_weight is not None and (w != 1).any():
+        raise ValueError("The batches hold weights, so sample_weight must be None.")
+    return X, y, w if sample_weight is None else sample_weight
+
+
+def shard(X: Any, y: Any, sample_weight: Any = None, *others: Any, mesh: Any = None) -> tuple:
+    """Split the rows over a mesh of devices, by default all of them, for `model.fit(*result)`.
+
+    After `jax.distributed.initialize`, each process passes only its own rows. It returns X, y, the
+    weights, and any `others` with a value for each row, such as a GLM's offset. Rows of weight 0
+    are added so that every device has equally many.
+    """
+    if hasattr(X, "todense"):
+        raise ValueError("X is sparse, and only dense rows can be split over devices.")
+    given, X = X, _on_host(X, "X")
+    if X.ndim != 2:
+        raise ValueError(f"X must have shape (rows, features); got {X.shape}.")
+    w = np.ones(len(X)) if sample_weight is None else sample_weight
+    vectors = [_on_host(a, "Each vector") for a in (y, w, *others)]
+    if any(a.shape[:1] != X.shape[:1] for a in vectors):
+        raise ValueError(f"X has {len(X)} rows, and y, the weights and the others need as many.")
+    if (dtype := _working_dtype(X, "X")) == np.float32:
+        warn_if_narrowed(given, "X")
+    X, real, y, w, *rest = split_rows(X.astype(dtype, copy=False), vectors, mesh)
+    return X, y, np.where(real, w, 0), *rest
+
+
+def as_data(X: Any, y: Any, sample_weight: Any, *, many_targets: bool, stores: Stores = ()) -> Data:
     """Check shapes and convert everything to X's dtype. Values are checked by `is_sound`."""
-    rows = as_rows(X)
+    rows = as_rows(X, stores=stores)
+    if isinstance(rows, Sharded):
+        y, sample_weight = whole((y, sample_weight))
     n, d = rows.shape
     if n == 0 or d == 0:
         raise ValueError(f"X has no {'rows' if n == 0 else 'features'}: its shape is {(n, d)}.")
@@ -74,7 +145,7 @@ def as_data(X: Any, y: Any, sample_weight: Any, *, many_targets: bool) -> Data:
     if target.shape[:1] != (n,) or target.ndim > 1 + many_targets or target.size == 0:
         wanted = f"({n},) or ({n}, targets)" if many_targets else f"({n},)"
         raise ValueError(f"y must have shape {wanted}, as X has {n} rows; got {target.shape}.")
-    w = _ones(rows) if sample_weight is None else sample_weight
+    w = _ones(target) if sample_weight is None else sample_weight
     w = as_float(w, "sample_weight", rows.dtype)
     if w.shape != (n,):
         raise ValueError(f"sample_weight must have shape ({n},), one a row; got {w.shape}.")
@@ -92,7 +163,8 @@ def _ones(rows: Array) -> Array:
 
 def warn_if_narrowed(value: Any, name: str) -> None:
     """Warn when float32 leaves a column of `value` fewer than about two digits of its spread."""
-    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)):
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    if on_device or isinstance(value, Store) or hasattr(value, "todense"):
         return
     array = _on_host(value, name)
     if array.size == 0 or (array.dtype.itemsize <= 4 and array.dtype.kind not in "iu"):
@@ -115,15 +187,37 @@ def all_finite(array: Array) -> Bool[Array, ""]:
     return jnp.sum(array - array) == 0
 
 
+def sound_cells(X: Matrix, allow_missing: bool) -> Bool[Array, ""]:
+    if isinstance(X, Sparse):
+        return all_finite(X.values)
+
+    def faults(_: Array, X: Array) -> Array:
+        return (jnp.isinf(X).any() if allow_missing else ~all_finite(X)).astype(jnp.int32)
+
+    return sum_rows(faults, jnp.ones(len(X), X.dtype), X) == 0
+
+
 def is_sound(data: Data, *, allow_missing: bool = False) -> Bool[Array, ""]:
     """Whether the values can be fitted. `explain` names the fault."""
-    rows = ~jnp.isinf(data.X).any() if allow_missing else all_finite(data.X)
+    rows = sound_cells(data.X, allow_missing)
     weights = all_finite(data.w) & (data.w.min() >= 0) & (data.w.max() > 0)
     return rows & all_finite(data.y) & weights
 
 
-def refuse_non_finite(array: Array, name: str, *, allow_missing: bool = False) -> None:
+@eqx.filter_jit
+def _first_faulty_row(X: Store, allow_missing: bool) -> tuple[Array, Array]:
+    if isinstance(X, Sparse):
+        row = X.row[jnp.argmin(jnp.isfinite(X.values))]
+    else:
+        row = jnp.argmin(map_rows(jax.vmap(lambda x: sound_cells(x, allow_missing)), X))
+    return row, X[row][None]
+
+
+def refuse_non_finite(array: Matrix, name: str, *, allow_missing: bool = False) -> None:
     """Raise if a concrete array holds NaN or infinity, naming the first such cell."""
+    first: Any = 0
+    if isinstance(array, Store):
+        first, array = _first_faulty_row(array, allow_missing)
     if is_traced(array):
         return
     values = np.asarray(array)
@@ -131,7 +225,8 @@ def refuse_non_finite(array: Array, name: str, *, allow_missing: bool = False) -
     if bad.any():
         cell = np.unravel_index(bad.argmax(), bad.shape)
         what = "NaN" if np.isnan(values[cell]) else f"infinity (or too much for {values.dtype})"
-        place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), cell, strict=False))
+        where = (int(first) + cell[0], *cell[1:]) if cell else ()
+        place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), where, strict=False))
         raise ValueError(f"{name} holds {what} at {place}. Drop or impute such cells first.")
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,19 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.core.memory import on_cpu, tile_entries
+from jaxreg.core.memory import on_cpu
+from jaxreg.core.rows import Matrix, map_rows, sum_over_tiles, sum_rows
+from jaxreg.core.sparse import Sparse
 
-T = TypeVar("T")
 
-
-def matmul(a: Array, b: Array) -> Array:
+def matmul(a: Matrix, b: Array) -> Array:
     """`a @ b` at full precision: by default, recent GPUs round float32 inputs to 10 bits.
 
     Float64 is never rounded, and nothing is on a CPU, where asking for precision makes a large
     matrix-vector product up to 30 times as slow.
     """
+    if isinstance(a, Sparse):
+        return a.times(b)
     if jnp.result_type(a, b) == jnp.float64:
         return jnp.matmul(a, b)
     precise = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -54,46 +56,79 @@ def per_row(v: Float[Array, " n"], like: Float[Array, "n ..."]) -> Array:
     return v.reshape(v.shape + (1,) * (like.ndim - 1))
 
 
-def weighted_mean(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[Array, "*d"]:
+def weighted_mean(X: Matrix, w: Float[Array, " n"]) -> Float[Array, "*d"]:
     """Column means that are exact for a constant column, and accurate beside a large offset."""
     origin = lax.stop_gradient(X[jnp.argmax(w)])
-    return origin + jnp.sum((X - origin[None]) * per_row(w, X), axis=0) / jnp.sum(w)
+    if isinstance(X, Sparse):
+        return origin + X.moments(w, origin)[0]
+    total = sum_rows(lambda w, X: jnp.sum((X - origin[None]) * per_row(w, X), axis=0), w, X)
+    return origin + total / jnp.sum(w)
 
 
-def weighted_variance(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[Array, "*d"]:
-    centred = X - weighted_mean(X, w)[None]
-    return jnp.sum(centred * centred * per_row(w, X), axis=0) / jnp.sum(w)
+def weighted_variance(
+    X: Matrix, w: Float[Array, " n"], about: Array | None = None
+) -> Float[Array, "*d"]:
+    """Each column's mean squared distance from `about`, by default its mean."""
+    about = weighted_mean(X, w) if about is None else about
+    if isinstance(X, Sparse):
+        return X.moments(w, about)[1]
+    total = sum_rows(lambda w, X: jnp.sum((X - about[None]) ** 2 * per_row(w, X), axis=0), w, X)
+    return total / jnp.sum(w)
 
 
-def sum_over_tiles(
-    term: Callable[..., T],
-    w: Float[Array, " n"],
-    *arrays: Array,
-    width: int,
-    least_rows: int = 1024,
-) -> T:
-    """Add up `term(w, *arrays)` over tiles of rows, so that no temporary is as large as the data.
+def _centred(X: Array, centre: Array, partner: Array) -> Array:
+    """X - centre. Tied to what it will multiply, it is fused with that and never stored."""
+    return X - lax.optimization_barrier((centre, partner))[0][None]
 
-    `width` is the number of entries that `term` makes for each row. Rows of weight 0 must add
-    nothing: that is how the last tile ignores its overlap with the one before.
+
+def centred_product(
+    X: Matrix, centre: Float[Array, " d"], v: Float[Array, " d"], late: Array | None = None
+) -> Float[Array, " n"]:
+    """(X - centre) v. Where `late` holds, it centres after the product.
+
+    That is two or three times as fast, but needs digits to spare.
     """
-    n = len(w)
-    rows = max(tile_entries() // ((8 if on_cpu() else 1) * width), least_rows)
-    if n <= rows:
-        return term(w, *arrays)
 
-    @jax.checkpoint
-    def tile(first: Array) -> T:
-        start = jnp.minimum(first, n - rows)
-        weights, *tiles = (lax.dynamic_slice_in_dim(a, start, rows) for a in (w, *arrays))
-        return term(jnp.where(start + jnp.arange(rows) >= first, weights, 0), *tiles)
+    def after() -> Array:
+        return matmul(X, v) - matmul(centre, v)
 
-    def add(total: T, first: Array) -> tuple[T, None]:
-        return jax.tree.map(jnp.add, total, tile(first)), None
+    def before() -> Array:
+        return map_rows(lambda X: jnp.sum(_centred(X, centre, v) * v[None], axis=1), X)
 
-    firsts = jnp.arange(0, n, rows)
-    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(tile, firsts[0]))
-    return lax.scan(add, zero, firsts)[0]
+    if isinstance(X, Sparse):
+        return after()
+    return before() if late is None else lax.cond(late, after, before)
+
+
+def centred_sums(
+    X: Matrix, centre: Float[Array, " d"], u: Float[Array, " n"], late: Array | None = None
+) -> Float[Array, " d"]:
+    """(X - centre)ᵀ u, with `late` as in `centred_product`."""
+    if isinstance(X, Sparse):
+        return X.column_sums(X.values * u[X.row]) - centre * jnp.sum(u)
+
+    def before() -> Array:
+        return sum_rows(lambda u, X: jnp.sum(_centred(X, centre, u) * u[:, None], axis=0), u, X)
+
+    if late is None:
+        return before()
+    return lax.cond(late, lambda: matmul(u, X) - centre * jnp.sum(u), before)
+
+
+def running_qr(
+    columns: Callable[..., Array], w: Float[Array, " n"], *arrays: Matrix, width: int
+) -> Float[Array, "width width"]:
+    """The triangular factor of √w `columns(*arrays)`, from a tile of rows at a time."""
+
+    def stacked(*blocks: Array) -> Array:
+        return jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
+
+    def tile(w: Array, *tiles: Array) -> Array:
+        rows = jnp.sqrt(w)[:, None] * columns(*tiles)
+        return stacked(jnp.pad(rows, ((0, max(width - len(w), 0)), (0, 0))))
+
+    least = max(8 * width, 4096)
+    return sum_over_tiles(tile, w, *arrays, width=width, least_rows=least, combine=stacked)
 
 
 def add_diagonal(A: Float[Array, "n n"], diagonal: Any) -> Float[Array, "n n"]:

@@ -11,6 +11,11 @@ import jax
 _budget: contextvars.ContextVar[int | None] = contextvars.ContextVar("budget", default=None)
 
 
+# JAX compiles anew when this changes, as it must for a tile of another size.
+_small_tile = jax.make_user_context(None)
+_BYTES_A_TILE_ENTRY = 64
+
+
 def device() -> Any:
     """The device on which new work runs."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -40,8 +45,10 @@ def memory_budget(n_bytes: float) -> Iterator[None]:
     if not 0 < n_bytes < float("inf"):
         raise ValueError(f"The memory budget must be a positive number of bytes; got {n_bytes}.")
     token = _budget.set(int(n_bytes))
+    entries = 1 << max(int(n_bytes // _BYTES_A_TILE_ENTRY).bit_length() - 1, 14)
     try:
-        yield
+        with _small_tile(entries if entries < _best_tile() else None):
+            yield
     finally:
         _budget.reset(token)
 
@@ -55,6 +62,11 @@ def require(n_bytes: float, work: str, instead: str) -> None:
         )
 
 
-def tile_entries() -> int:
-    """Entries in one tile of a streamed matrix: a CPU wants it in cache, a GPU wants few tiles."""
+def _best_tile() -> int:
+    """A CPU wants a tile in its cache, and a GPU wants few tiles."""
     return 1 << 21 if on_cpu() else 1 << 26
+
+
+def tile_entries() -> int:
+    """Entries in one tile of a matrix that is never stored, as far as the budget allows."""
+    return _small_tile.value or _best_tile()

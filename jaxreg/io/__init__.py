@@ -1,7 +1,7 @@
 """Tables in, arrays out, and model files."""
 
+from jaxreg.core.atomic import atomic_write
 from jaxreg.io.archive import load, save
-from jaxreg.io.atomic import atomic_write
 from jaxreg.io.encoder import Encoder, Feature
 from jaxreg.io.layout import Column, Layout
 from jaxreg.io.table import column_kind, read_table

@@ -12,7 +12,7 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
-from jaxreg.io.atomic import atomic_write
+from jaxreg.core.atomic import atomic_write
 from jaxreg.io.nodes import Mismatch, NodeReader, NodeWriter
 
 FORMAT = "jaxreg-model"

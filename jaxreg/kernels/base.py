@@ -11,8 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxreg.core import memory
 from jaxreg.core.base import JittableMethods
-from jaxreg.core.checks import as_float, as_rows
+from jaxreg.core.checks import Stores, as_float, as_rows
 from jaxreg.core.hyper import POSITIVE, Hyper, Tunable, cast, hyper
+from jaxreg.core.rows import Matrix, map_rows
+from jaxreg.core.sharded import Sharded, whole
 from jaxreg.kernels.product import tiled_product
 
 
@@ -44,11 +46,11 @@ class Kernel(Tunable, JittableMethods):
 
     def matvec(self, X: Any, Z: Any, v: Any) -> Float[Array, "n *k"]:
         """`gram(X, Z) @ v`, a tile at a time: neither it nor its gradient stores the matrix."""
-        X, Z = _pair(X, Z)
+        X, Z = _pair(X, Z, (Sharded,))
         v = as_float(v, "v", X.dtype)
         if v.shape[:1] != Z.shape[:1] or v.ndim > 2:
             raise ValueError(f"v must have a row for each of Z's {len(Z)}; got shape {v.shape}.")
-        return _compiled(tiled_product, self, X, Z, v)
+        return _compiled(_product, self, X, *(whole((Z, v)) if isinstance(X, Sharded) else (Z, v)))
 
     def __add__(self, other: Any) -> "Kernel":
         return Sum(self, other if isinstance(other, Kernel) else Constant(other))
@@ -63,12 +65,16 @@ class Kernel(Tunable, JittableMethods):
         return self * other
 
 
-def _pair(X: Any, Z: Any) -> tuple[Array, Array]:
-    X, Z = as_rows(X), as_rows(Z)
+def _product(kernel: Kernel, X: Matrix, Z: Array, v: Array) -> Array:
+    return map_rows(lambda X: tiled_product(kernel, X, Z, v), X)
+
+
+def _pair(X: Any, Z: Any, stores: Stores = ()) -> tuple[Matrix, Array]:
+    X, Z = as_rows(X, stores=stores), as_rows(Z)
     if X.shape[1] != Z.shape[1]:
         raise ValueError(f"X has {X.shape[1]} features and Z has {Z.shape[1]}.")
     dtype = jnp.promote_types(X.dtype, Z.dtype)
-    return as_float(X, "X", dtype), as_float(Z, "Z", dtype)
+    return X if X.dtype == dtype else cast(X, dtype), as_float(Z, "Z", dtype)
 
 
 @eqx.filter_jit
@@ -87,7 +93,8 @@ class TiledKernel(Kernel):
     def tile(self, X: Array, Z: Array) -> Array: ...
 
     def __call__(self, x: Any, z: Any) -> Array:
-        x, z = _pair(*(jnp.atleast_1d(as_float(p, "A point"))[None] for p in (x, z)))
+        x, z = (jnp.atleast_1d(as_float(p, "A point"))[None] for p in (x, z))
+        x, z = _pair(x, z)
         return cast(self, x.dtype).tile(x, z)[0, 0]
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxreg.core.hyper import POSITIVE, Hyper, hyper, option
 from jaxreg.core.linalg import safe_sqrt, weighted_variance
+from jaxreg.core.rows import Matrix
 from jaxreg.kernels.base import TiledKernel
 from jaxreg.kernels.distance import per_feature, squared_distance, sum_over_features
 
@@ -82,7 +83,7 @@ class Periodic(TiledKernel):
 
 
 @jax.jit
-def default_kernel(X: Float[Array, "n d"], w: Float[Array, " n"]) -> RBF:
+def default_kernel(X: Matrix, w: Float[Array, " n"]) -> RBF:
     """The RBF kernel whose 2 lengthscale² is the total variance of the features."""
     total = jnp.sum(weighted_variance(X, w))
     return RBF(jnp.sqrt(jnp.where(total > 0, total / 2, 1)))

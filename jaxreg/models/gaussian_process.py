@@ -65,7 +65,8 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
 
         The row goes with all its weight. The kernel, the noise and the intercept are held.
         """
-        mean, std = self._on_rows(GaussianProcessFit._left_out, self.centers, bool(include_noise))
+        X = checks.as_rows(self.centers)
+        mean, std = self._on_rows(GaussianProcessFit._left_out, X, bool(include_noise))
         return mean, std
 
     def _few_rows(self, X: Any) -> Array:

@@ -18,6 +18,9 @@ from jaxreg.core.errors import FitError, is_quiet, warn
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, cast, flag, hyper, option, tolerance
 from jaxreg.core.info import Status
 from jaxreg.core.linalg import matmul
+from jaxreg.core.rows import resident
+from jaxreg.core.sharded import whole
+from jaxreg.core.sparse import is_wide
 from jaxreg.core.tracing import is_traced
 from jaxreg.models.families import FAMILIES, Family
 from jaxreg.models.glm_statistics import glm_statistics
@@ -45,7 +48,7 @@ class SeparationError(FitError):
 
 
 def _as_offset(offset: Any, n: int, dtype: Any) -> Float[Array, " n"]:
-    offset = np.zeros(n, dtype) if offset is None else offset
+    offset = np.zeros(n, dtype) if offset is None else whole(offset)
     offset = checks.as_float(offset, "offset", dtype)
     if offset.shape not in ((), (n,)):
         raise ValueError(f"offset must have shape ({n},), one a row; got {offset.shape}.")
@@ -122,9 +125,9 @@ class GLMFit(LinearFit):
         return with_tests(table, self, "z", level, robust)
 
     def _with_offset(self, method: Any, X: Any, offset: Any) -> Array:
-        X = checks.as_rows(X, self.n_features)
-        dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(X.dtype, self.coef.dtype))
-        return self._on_rows(method, X, _as_offset(offset, len(X), dtype))
+        rows = checks.as_rows(X, self.n_features, self._stores)
+        dtype = jax.dtypes.canonicalize_dtype(jnp.promote_types(rows.dtype, self.coef.dtype))
+        return self._on_rows(method, rows, _as_offset(offset, len(rows), dtype))
 
 
 def _name(part: Family | Link) -> str:
@@ -195,10 +198,13 @@ class GLM(Model[GLMFit]):
                     f"{name.title()}; got {value!r}."
                 )
 
+    def _stores(self) -> checks.Stores:
+        return checks.ALL_STORES
+
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         key: PRNGKeyArray | None = None,
         offset: Any = None,
@@ -228,9 +234,9 @@ def _fit(model: GLM, data: Data, key: PRNGKeyArray, offset: Any, uncast: GLM) ->
     penalised, smooth = _surely(uncast)
     # A traced alpha is taken to be positive, since with d > n it could hardly be 0.
     shrunk = penalised or is_traced(uncast.alpha) or is_traced(uncast.penalty_factor)
-    wide = shrunk and d > 256 and (d > n or (d > 2000 and not smooth))
+    wide = shrunk and d > 256 and (d > n or (d > 2000 and not smooth) or is_wide(data.X))
     memory.require(
-        (2 * n * d + 20 * n + (0 if wide else 12 * d * d)) * data.X.dtype.itemsize,
+        (2 * resident(data.X) + 20 * n + (0 if wide else 12 * d * d)) * data.X.dtype.itemsize,
         f"A GLM on {n:,} x {d:,}",
         "Use float32, fewer rows, or with many features a lasso penalty.",
     )

@@ -27,8 +27,8 @@ class KernelRidge(Model[KernelRidgeFit]):
 
     The default kernel is an RBF scaled to the data. `solver="cholesky"` takes n³ time and n²
     memory. `solver="cg"` never holds the kernel matrix, and takes n² time a step until the relative
-    residual is at most `tol`: 1e-6, or 1e-3 in float32. "auto" takes the first if it fits the
-    memory budget.
+    residual is at most `tol`: 1e-6, or 1e-3 in float32, or ten times those if rounding stops it
+    sooner. "auto" takes the first if it fits the memory budget.
     """
 
     kernel: Kernel | None = None

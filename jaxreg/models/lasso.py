@@ -5,8 +5,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.base import Model
-from jaxreg.core.checks import Data
+from jaxreg.core.checks import Data, Stores
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, flag, hyper, option, tolerance
+from jaxreg.core.sparse import Sparse
 from jaxreg.models.linear import PenalisedFit
 from jaxreg.solvers import lasso
 from jaxreg.solvers.driver import step_limit
@@ -28,6 +29,9 @@ class Lasso(Model[PenalisedFit]):
     max_iter: int = option(100_000, least=1)
     penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
 
+    def _stores(self) -> Stores:
+        return (Sparse,)
+
     def _fit(self, data: Data, key: PRNGKeyArray) -> PenalisedFit:
         return fit_elastic_net(self, data, 1.0)
 
@@ -42,6 +46,9 @@ class ElasticNet(Model[PenalisedFit]):
     tol: float | None = tolerance()
     max_iter: int = option(100_000, least=1)
     penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
+
+    def _stores(self) -> Stores:
+        return (Sparse,)
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> PenalisedFit:
         return fit_elastic_net(self, data, self.l1_ratio)

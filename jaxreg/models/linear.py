@@ -10,10 +10,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core import memory
 from jaxreg.core.base import Model
-from jaxreg.core.checks import Data
+from jaxreg.core.checks import ALL_STORES, Data, Stores
 from jaxreg.core.errors import warn
 from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, Hyper, flag, hyper
 from jaxreg.core.linalg import matmul, per_row, safe_sqrt
+from jaxreg.core.rows import Matrix, Store, map_rows, resident
+from jaxreg.core.sparse import is_wide
 from jaxreg.core.tracing import is_traced
 from jaxreg.models.families import normal_log_likelihood
 from jaxreg.models.predictors import LinearFit
@@ -25,14 +27,15 @@ from jaxreg.models.summary import (
     with_tests,
     without_tests,
 )
-from jaxreg.solvers import least_squares
+from jaxreg.solvers import least_squares, sparse_ridge
 from jaxreg.solvers.inference import critical_value, sandwich_variance
 from jaxreg.solvers.leave_one_out import ridge_errors
 
 
-def _require_memory(X: Array) -> None:
+def _require_memory(X: Matrix) -> None:
     n, d = X.shape
-    needed = (3 * n * d + 8 * min(n, d) * d) * X.dtype.itemsize
+    side = d if isinstance(X, Store) else min(n, d)
+    needed = (3 * resident(X) + 8 * side * d) * X.dtype.itemsize
     memory.require(needed, f"Least squares on {n:,} x {d:,}", "Use float32, or fewer rows.")
 
 
@@ -79,7 +82,7 @@ class LeastSquaresFit(LinearFit):
 
 def _prediction_std(fitted: LeastSquaresFit, X: Array, include_noise: bool) -> Array:
     s = fitted.statistics
-    spread = safe_sqrt(s.leverage(X) + include_noise)
+    spread = safe_sqrt(map_rows(s.leverage, X) + include_noise)
     noise = jnp.sqrt(jnp.where(s.df_resid > 0, s.dispersion, 0))[None]
     return per_row(spread, noise) * noise
 
@@ -93,7 +96,7 @@ def _settle_std(std: Array, df: Array, failed: Array) -> Array:
 def _statistics(data: Data, details: least_squares.Details, fit_intercept: bool) -> FitStatistics:
     X, y, w = lax.stop_gradient((data.X, data.y, data.w))
     factors, n = details.factors, jnp.sum(w)
-    fit = matmul(X - details.centre[None], details.coef)
+    fit = map_rows(lambda X: matmul(X - details.centre[None], details.coef), X)
     residual = y.reshape(fit.shape) - details.level[None] - fit
     squares = jnp.where(w[:, None] > 0, w[:, None] * residual**2, 0)
     deviance = jnp.sum(squares, axis=0).reshape(y.shape[1:])
@@ -131,6 +134,9 @@ class LinearRegression(Model[LeastSquaresFit]):
 
     many_targets = True
 
+    def _stores(self) -> Stores:
+        return ALL_STORES
+
     def _fit(self, data: Data, key: PRNGKeyArray) -> LeastSquaresFit:
         _require_memory(data.X)
         alpha = jnp.zeros((), data.X.dtype)
@@ -150,7 +156,15 @@ class Ridge(Model[PenalisedFit]):
 
     many_targets = True
 
+    def _stores(self) -> Stores:
+        return ALL_STORES
+
     def _fit(self, data: Data, key: PRNGKeyArray) -> PenalisedFit:
+        if is_wide(data.X):
+            coef, intercept, info = sparse_ridge.solve(
+                data.X, data.y, data.w, self.alpha, self.fit_intercept
+            )
+            return PenalisedFit(coef, intercept, info=info)
         _require_memory(data.X)
         coef, intercept, _, info = least_squares.solve(
             data.X, data.y, data.w, self.alpha, self.fit_intercept

@@ -12,6 +12,7 @@ from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
 from jaxreg.core.hyper import POSITIVE, Hyper, flag, hyper, option, tolerance
 from jaxreg.core.linalg import per_row, safe_sqrt, solve_lower
+from jaxreg.core.rows import resident
 from jaxreg.kernels import Kernel
 from jaxreg.models.posterior import GaussianPredictions, in_batches
 from jaxreg.models.predictors import KernelExpansion, kernel_or_default
@@ -97,8 +98,9 @@ class NystromRidge(Model[NystromRidgeFit]):
 
     `centers` is "random", "kmeans", "pivoted" (Cholesky), or the centres themselves, in which the
     fit is then differentiable. Conjugate gradients run until the relative residual is at most
-    `tol`: 1e-6, or 1e-3 in float32. `std` keeps what `predict_std` needs, which takes
-    n n_centers² time. By default it is on for up to 1,024 centres.
+    `tol`: 1e-6, or 1e-3 in float32, or ten times those if rounding stops them sooner. `std` keeps
+    what `predict_std` needs, which takes n n_centers² time. By default it is on for up to 1,024
+    centres.
     """
 
     kernel: Kernel | None = None
@@ -112,6 +114,9 @@ class NystromRidge(Model[NystromRidgeFit]):
 
     many_targets = True
 
+    def _stores(self) -> checks.Stores:
+        return checks.DENSE_STORES
+
     def _fit(self, data: Data, key: PRNGKeyArray) -> NystromRidgeFit:
         (n, d), given = data.X.shape, not isinstance(self.centers, _Rule)
         m = len(self.centers) if given else min(int(self.n_centers), n)
@@ -120,7 +125,7 @@ class NystromRidge(Model[NystromRidgeFit]):
                 f"NystromRidge: centers has shape {self.centers.shape}, but X has {d} features."
             )
         memory.require(
-            (4 * n * d + 8 * m * m) * data.X.dtype.itemsize,
+            (4 * resident(data.X) + 8 * m * m) * data.X.dtype.itemsize,
             f"NystromRidge on {n:,} rows with {m:,} centres",
             "Lower n_centers, or use float32.",
         )

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxreg.core.base import Fitted
+from jaxreg.core.checks import ALL_STORES
 from jaxreg.core.linalg import matmul
 from jaxreg.core.tracing import bucket, is_traced
 from jaxreg.kernels import Kernel, default_kernel
@@ -17,6 +18,8 @@ class LinearFit(Fitted):
 
     coef: Float[Array, "d *targets"]
     intercept: Float[Array, "*targets"]
+
+    _stores = ALL_STORES
 
     def _predict(self, X: Array) -> Array:
         return matmul(X, self.coef) + self.intercept[None]

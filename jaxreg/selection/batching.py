@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxreg.core import memory
 from jaxreg.core.errors import quietly
+from jaxreg.core.sharded import in_a_line
 from jaxreg.core.tracing import is_traced
 
 Task = Callable[[Any, Any], Any]
@@ -47,6 +49,30 @@ def _mapped(task: Task, shared: Any, items: Any, size: int) -> Any:
     return lax.map(lambda item: task(shared, item), items, batch_size=size if size > 1 else None)
 
 
+@eqx.filter_jit
+def _spread(task: Task, shared: Any, items: Any, size: int, line: NamedSharding) -> Any:
+    def local(items: Any) -> Any:
+        return lax.all_gather(_mapped(task, shared, items, size), line.spec[0], tiled=True)
+
+    specs = {"in_specs": line.spec, "out_specs": PartitionSpec()}
+    return jax.shard_map(local, mesh=line.mesh, check_vma=False, **specs)(items)  # type: ignore[call-overload]
+
+
+def _run_on(
+    mesh: Mesh, task: Task, shared: Any, take: Any, count: int, most: int, progress: Progress | None
+) -> Any:
+    line = in_a_line(mesh)
+    each = math.ceil(count / line.num_devices)
+    size = math.ceil(each / math.ceil(each / most))
+    parts, step = [], size * line.num_devices
+    for first in range(0, count, step):
+        items = take(np.minimum(np.arange(first, first + step), count - 1))
+        parts.append(jax.device_get(_spread(task, shared, items, size, line)))
+        if progress:
+            progress(min(first + step, count), count)
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
+
+
 def run(
     task: Task,
     shared: Any,
@@ -55,11 +81,13 @@ def run(
     batch_size: int | None = None,
     direct: bool = False,
     progress: Progress | None = None,
+    mesh: Mesh | None = None,
 ) -> Any:
     """The stacked results of `task` for each slice of `items`. Fits neither warn nor raise.
 
     A batch runs as long as its slowest member, so a CPU batches only `direct` solvers and very many
-    small fits. `batch_size=1` runs tasks one by one, and they then need not be traceable.
+    small fits. `batch_size=1` runs tasks one by one, and they then need not be traceable. With a
+    `mesh`, each of its devices runs batches of its own.
     """
     count = len(jax.tree.leaves(items)[0])
     if batch_size is not None and batch_size < 1:
@@ -73,6 +101,8 @@ def run(
         if batch_size is None:
             batches = direct or count >= _WORTH_COMPILING or not memory.on_cpu()
             batch_size = _affordable(task, shared, take(0)) if batches else 1
+        if mesh is not None:
+            return _run_on(mesh, task, shared, take, count, batch_size, progress)
         # Equal batches, so that all of them run the same compiled code.
         size = math.ceil(count / math.ceil(count / batch_size))
         if traced:

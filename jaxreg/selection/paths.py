@@ -38,7 +38,7 @@ class _ChoosesAlpha(Model[Any]):
     def fit(
         self,
         X: Any,
-        y: Any,
+        y: Any = None,
         sample_weight: Any = None,
         key: PRNGKeyArray | None = None,
         *,

@@ -110,6 +110,7 @@ def _evaluate(
     metric: Metric,
     batch_size: int | None,
     progress: batching.Progress | None,
+    mesh: jax.sharding.Mesh | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The score and the status of each candidate in each fold."""
     k, whole = len(study.folds), study.whole
@@ -133,6 +134,7 @@ def _evaluate(
             batch_size=batch_size,
             direct=width > 1 and SWEEPS[type(fixed)].direct,
             progress=report,
+            mesh=mesh,
         )
         for table, result in zip((scores, statuses), results, strict=True):
             table[members] = result.reshape(len(lines), k, width).swapaxes(1, 2)
@@ -155,12 +157,14 @@ def grid_search(
     refit: bool = True,
     batch_size: int | None = None,
     progress: batching.Progress | None = None,
+    mesh: jax.sharding.Mesh | None = None,
 ) -> Search:
     """Cross-validate every combination of the grid's values, and refit the best on all rows.
 
     `grid` maps names such as "C" or "kernel.lengthscale" to lists of values, or is a list of such
     maps. A candidate that fails in any fold never wins, and one that is unfinished in any wins
-    only if all are. The other arguments are those of `cross_validate`.
+    only if all are. With a `mesh`, its devices share out the fits, and each holds all rows. The
+    other arguments are those of `cross_validate`.
     """
     name_of(metric)
     study = Study.of(model, X, y, sample_weight, cv, preprocess, offset, key)
@@ -170,7 +174,7 @@ def grid_search(
     if any(name.startswith("kernel.") for settings in candidates for name in settings):
         model = study.with_kernel(model)
     models = [replace(model, settings) for settings in candidates]
-    scores, statuses = _evaluate(study, models, metric, batch_size, progress)
+    scores, statuses = _evaluate(study, models, metric, batch_size, progress, mesh)
 
     worst = statuses.max(axis=1)
     failed = worst >= Status.BAD_INPUT

@@ -24,8 +24,8 @@ def estimator(cls: type[T]) -> type[T]:
 
 def pad_rows(array: np.ndarray) -> np.ndarray:
     """Repeat the last row up to one of a few lengths, so that small tables share compiled code."""
-    n = len(array)
-    extra = 0 if n > 1024 else -n % 256
+    n = array.shape[0]
+    extra = 0 if n > 1024 or not isinstance(array, np.ndarray) else -n % 256
     return np.concatenate([array, np.repeat(array[-1:], extra, axis=0)]) if extra else array
 
 
@@ -38,6 +38,7 @@ class Estimator(RegressorMixin, BaseEstimator):
 
     _many_targets: ClassVar[bool] = False
     _allow_missing: ClassVar[bool] = False
+    _sparse: ClassVar[bool] = False
     _only_defaults: ClassVar[tuple[str, ...]] = ()
     """Arguments that would change the result, and that are refused unless left alone."""
 
@@ -72,6 +73,7 @@ class Estimator(RegressorMixin, BaseEstimator):
             X,
             y,
             dtype=_DTYPES,
+            accept_sparse=self._sparse and "csr",
             y_numeric=True,
             multi_output=self._many_targets,
             ensure_all_finite="allow-nan" if self._allow_missing else True,
@@ -79,9 +81,9 @@ class Estimator(RegressorMixin, BaseEstimator):
         if hasattr(y, "todense"):
             raise ValueError("y is sparse, and only dense arrays are supported.")
         w = np.asarray(1 if sample_weight is None else sample_weight, X.dtype)
-        w = np.full(len(X), w) if w.ndim == 0 else w
-        if w.shape != (len(X),):
-            raise ValueError(f"sample_weight must have shape ({len(X)},); got {w.shape}.")
+        w = np.full(len(y), w) if w.ndim == 0 else w
+        if w.shape != (len(y),):
+            raise ValueError(f"sample_weight must have shape ({len(y)},); got {w.shape}.")
         return X, y, w
 
     def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> Any:
@@ -92,6 +94,8 @@ class Estimator(RegressorMixin, BaseEstimator):
         key = None
         if hasattr(self, "random_state"):
             key = jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+        if not isinstance(X, np.ndarray):
+            return model.fit(X, y, w, key, **per_row)
         X, y = pad_rows(X), pad_rows(y)
         per_row = {k: pad_rows(v) if isinstance(v, np.ndarray) else v for k, v in per_row.items()}
         return model.fit(X, y, np.pad(w, (0, len(X) - len(w))), key, **per_row)
@@ -101,12 +105,13 @@ class Estimator(RegressorMixin, BaseEstimator):
         X = self._query_array(X)
         with jax.enable_x64(True):
             result = method(*self._query(pad_rows(X)))
-        return jax.tree.map(lambda array: np.array(array)[: len(X)], result)
+        return jax.tree.map(lambda array: np.array(array)[: X.shape[0]], result)
 
     def _query_array(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "fitted_")
         finite = "allow-nan" if self._allow_missing else True
-        return validate_data(self, X, dtype=_DTYPES, reset=False, ensure_all_finite=finite)
+        checks = {"ensure_all_finite": finite, "accept_sparse": self._sparse and "csr"}
+        return validate_data(self, X, dtype=_DTYPES, reset=False, **checks)
 
     def _query(self, X: np.ndarray) -> tuple[Any, np.ndarray]:
         """The core fit and the rows to give it."""
@@ -116,6 +121,7 @@ class Estimator(RegressorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self._many_targets
         tags.input_tags.allow_nan = self._allow_missing
+        tags.input_tags.sparse = self._sparse
         return tags
 
 

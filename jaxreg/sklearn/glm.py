@@ -35,7 +35,7 @@ class GLM(LinearEstimator):
     max_iter: int = 100
     inference: bool = True
 
-    _many_targets = False
+    _many_targets, _sparse = False, True
 
     def _build(self, X: np.ndarray, w: np.ndarray) -> glm.GLM:
         return glm.GLM(**self.get_params(deep=False))
@@ -48,15 +48,15 @@ class GLM(LinearEstimator):
         """Fit the estimator. `offset` is added to each row's linear predictor."""
         X, y, w = self._training_arrays(X, y, sample_weight)
         with jax.enable_x64(True):
-            fitted = self._fit_model(self._build(X, w), X, y, w, offset=_offsets(offset, len(X)))
+            fitted = self._fit_model(self._build(X, w), X, y, w, offset=_offsets(offset, len(y)))
             self.fitted_ = jax.device_get(fitted)
         self._publish(self.fitted_, X)
         return self
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The mean at each row of `X`."""
-        offset = pad_rows(_offsets(offset, len(self._query_array(X))))
-        return self._apply(X, lambda fitted, X: fitted.predict(X, offset))
+        offset = pad_rows(_offsets(offset, self._query_array(X).shape[0]))
+        return self._apply(X, lambda fitted, X: fitted.predict(X, offset[: X.shape[0]]))
 
     def summary(self, feature_names: Any = None, **options: Any) -> Summary:
         """The table of coefficients, named by default after the columns of a data frame."""

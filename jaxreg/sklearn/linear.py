@@ -59,7 +59,7 @@ class LinearRegression(LinearEstimator):
     n_jobs: int | None = None
     positive: bool = False
 
-    _only_defaults = ("positive", "tol")
+    _only_defaults, _sparse = ("positive", "tol"), True
 
     def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.LinearRegression:
         return jaxreg.LinearRegression(self.fit_intercept)
@@ -71,7 +71,7 @@ class LinearRegression(LinearEstimator):
 
 @estimator
 class Ridge(_FlatTarget):
-    """`sklearn.linear_model.Ridge`, always solved directly."""
+    """`sklearn.linear_model.Ridge`, solved directly unless X is sparse and wide."""
 
     alpha: Any = field(default=1.0, kw_only=False)
     fit_intercept: bool = True
@@ -82,7 +82,7 @@ class Ridge(_FlatTarget):
     positive: bool = False
     random_state: Any = None
 
-    _only_defaults = ("positive",)
+    _only_defaults, _sparse = ("positive",), True
 
     def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> Any:
         def fit(alpha: Any, y: np.ndarray) -> Any:
@@ -143,6 +143,8 @@ class _Sparse(_FlatTarget):
     positive: bool = False
     random_state: Any = None
     selection: str = "cyclic"
+
+    _sparse = True
 
     def _settings(self) -> dict[str, Any]:
         return {

@@ -11,7 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core.info import FitInfo, Status
-from jaxreg.core.linalg import safe_divide, sum_over_tiles
+from jaxreg.core.linalg import safe_divide
+from jaxreg.core.rows import sum_over_tiles
 from jaxreg.core.tracing import first_indices, select
 from jaxreg.solvers import driver
 from jaxreg.solvers.sampling import group_rows, uniform

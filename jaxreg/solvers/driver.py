@@ -18,7 +18,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxreg.core import checkpoint
 from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.sharded import agreed
 from jaxreg.core.tracing import is_traced
 
 _SECONDS_A_CALL = 0.2
@@ -108,13 +110,19 @@ def run(
     Concrete work returns to Python a few times a second, for progress, time limits and Ctrl-C.
     Each return copies the state, so a large one can start small, and `grow` to each capacity.
     """
-    watcher, steps = _monitor.get(), 1
+    watcher, journal, steps = _monitor.get(), checkpoint.open_journal(), 1
+    journal = None if is_traced(state.info.status) else journal
+    state = journal.resume(state) if journal else state
     while not is_traced(state.info.status):
         status, size = jax.device_get((state.info.status, state.size))
         if status != Status.RUNNING:
             return state
         started = time.monotonic()
-        if started > watcher.deadline:
+        # Processes that share a fit must make the same calls, whatever their clocks say.
+        late, steps = agreed([started > watcher.deadline, steps], state.info.status)
+        if late:
+            if journal:
+                journal.fit = ""  # what follows starts from an unfinished result
             return eqx.tree_at(lambda s: s.info, state, state.info.mark(Status.TIME_LIMIT))
         capacity = next((c for c in capacities if size <= c), capacities[-1])
         last, state = capacity == capacities[-1], grow(state, capacity)
@@ -124,6 +132,8 @@ def run(
         if is_traced(ahead.info.status):
             break
         state = ahead
+        if journal:
+            journal.note(state)
         if watcher.progress:
             watcher.progress(state.info)
         pace = _SECONDS_A_CALL / max(time.monotonic() - started, 1e-6)

@@ -6,7 +6,8 @@ from jax import lax
 from jax.scipy.special import betainc, ndtr, ndtri
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.core.linalg import eps_of, matmul, sum_over_tiles
+from jaxreg.core.linalg import eps_of, matmul
+from jaxreg.core.rows import sum_over_tiles
 
 
 def aliased_terms(
@@ -46,7 +47,7 @@ def sandwich_variance(
         influence = influence if second is None else matmul(second.T, influence)
         return matmul((influence + constant[:, None]) ** 2, squared_scores * present[:, None])
 
-    return sum_over_tiles(tile, jnp.ones_like(X[:, 0]), X, squared_scores, width=d)
+    return sum_over_tiles(tile, jnp.ones(len(X), X.dtype), X, squared_scores, width=d)
 
 
 @jax.jit

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import matmul, safe_divide
 from jaxreg.core.memory import tile_entries
+from jaxreg.core.rows import Matrix, map_rows, sum_rows
 from jaxreg.solvers import driver
 from jaxreg.solvers.sampling import Points, thin, uniform
 
@@ -39,6 +40,16 @@ def nearest(
         return tile(X)
     tiles = jnp.pad(X, ((0, -n % rows), (0, 0))).reshape(-1, rows, X.shape[1])
     return lax.map(tile, tiles).reshape(-1)[:n]
+
+
+def assign(X: Matrix, centers: Array, used: Array) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
+    """Each row's nearest centre, and its squared distance from that."""
+
+    def block(X: Array) -> tuple[Array, Array]:
+        label = nearest(X, centers, used)
+        return label, jnp.sum((X - centers[label]) ** 2, axis=1)
+
+    return map_rows(block, X)
 
 
 def spread_out(
@@ -79,13 +90,15 @@ class State(driver.State):
 
 def _lloyd_step(problem: Problem, state: State, capacity: int) -> State:
     X, w, centers = problem.points.X, problem.points.w, state.centers
-    label = nearest(X, centers, state.used)
-    # Averaging offsets, not rows, keeps the digits of data that lie far from 0.
-    offset = X - centers[label]
+    label, squared = assign(X, centers, state.used)
+
+    def pull(w: Array, X: Array, label: Array) -> Array:
+        # Averaging offsets, not rows, keeps the digits of data that lie far from 0.
+        return jax.ops.segment_sum(w[:, None] * (X - state.centers[label]), label, len(centers))
+
     mass = jax.ops.segment_sum(w, label, len(centers))
-    pull = jax.ops.segment_sum(w[:, None] * offset, label, len(centers))
-    centers = centers + safe_divide(pull, mass[:, None])
-    cost = w * jnp.sum(offset * offset, axis=1)
+    centers = centers + safe_divide(sum_rows(pull, w, X, label), mass[:, None])
+    cost = w * squared
     inertia = jnp.sum(cost)
 
     # An empty cluster restarts at the worst-served row of one of the costliest clusters.

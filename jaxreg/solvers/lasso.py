@@ -4,8 +4,9 @@ Each step takes a working set, the support and the worst violators, and runs pro
 Gram matrix. One pass over X then gives the duality gap of the whole problem.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -14,10 +15,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
-from jaxreg.core.linalg import add_diagonal, eps_of, matmul, safe_divide, weighted_mean
+from jaxreg.core.linalg import (
+    centred_product,
+    centred_sums,
+    eps_of,
+    matmul,
+    safe_divide,
+    weighted_mean,
+    weighted_variance,
+)
+from jaxreg.core.rows import Matrix, Store
 from jaxreg.core.tracing import select
 from jaxreg.solvers import driver
-from jaxreg.solvers.active_set import solve_active
+from jaxreg.solvers.active_set import solve_columns
 from jaxreg.solvers.implicit import Implicit
 from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
 
@@ -26,13 +36,12 @@ _STEPS_A_SET = 5000
 _PATIENCE = 5
 _LARGE = 1_000_000
 """The entries of X from which a second way to centre is worth compiling."""
-T = TypeVar("T")
 
 
 class Problem(eqx.Module):
     """`tol` bounds the duality gap as a share of the objective at coef = 0."""
 
-    X: Float[Array, "n d"]
+    X: Matrix
     y: Float[Array, " n"]
     w: Float[Array, " n"]
     l1: Float[Array, " d"]
@@ -56,7 +65,7 @@ class Moments(eqx.Module):
     level: Float[Array, ""]
     norm: Float[Array, " d"]
     target_norm: Float[Array, ""]
-    near_zero: Bool[Array, ""]
+    near_zero: Bool[Array, ""] | None
     """Whether every column lies so near 0, for its spread, that a product may be centred late."""
 
 
@@ -112,28 +121,13 @@ def _columns(p: Problem, m: Moments, index: Any = slice(None)) -> _Columns:
     return _Columns(p.l1[index], p.l2[index], m.norm[index], m.target_norm, p.positive)
 
 
-def _centred(p: Problem, centre: Array, partner: Array) -> Array:
-    """X - centre. Tied to what it will multiply, it is fused with that and never stored."""
-    return p.X - lax.optimization_barrier((centre, partner))[0][None]
-
-
-def _quickest(p: Problem, near_zero: Array, late: Callable[[], T], early: Callable[[], T]) -> T:
-    """Centring after a product is three times as fast as before it, but needs digits to spare."""
-    return lax.cond(near_zero, late, early) if p.X.size >= _LARGE else early()
-
-
 def _assess(p: Problem, m: Moments, old: State, coef: Array, fit: Array, n_iter: Array) -> State:
     """The state at `coef`, whose centred predictions are `fit`."""
     residual = p.y - m.level - fit
     if p.fit_intercept:
         residual = residual - jnp.sum(m.share * residual)
-        pull = m.share * residual
-        descent = _quickest(
-            p,
-            m.near_zero,
-            lambda: matmul(pull, p.X) - m.centre * jnp.sum(pull),
-            lambda: jnp.sum(_centred(p, m.centre, pull) * pull[:, None], axis=0),
-        )
+    if p.fit_intercept or isinstance(p.X, Store):
+        descent = centred_sums(p.X, m.centre, m.share * residual, m.near_zero)
     else:
         descent = matmul(m.share * residual, p.X)
     return judge(p, m, old, coef, descent, jnp.sum(m.share * residual**2), n_iter)
@@ -159,16 +153,19 @@ def judge(
 
 
 def _moments(p: Problem) -> Moments:
-    share, zero = p.w / jnp.sum(p.w), jnp.zeros_like(p.X[0])
+    share, zero = p.w / jnp.sum(p.w), jnp.zeros(p.X.shape[1], p.X.dtype)
 
     def exactly() -> tuple[Array, Array]:
         centre = weighted_mean(p.X, p.w) if p.fit_intercept else zero
-        return centre, jnp.sum((p.X - centre[None]) ** 2 * share[:, None], axis=0)
+        return centre, weighted_variance(p.X, p.w, centre)
 
-    mean = matmul(share, p.X) if p.fit_intercept else zero
-    square = jnp.sum(p.X * p.X * share[:, None], axis=0)
-    near_zero = jnp.all(2 * mean**2 <= square)
-    centre, variance = _quickest(p, near_zero, lambda: (mean, square - mean**2), exactly)
+    if isinstance(p.X, Store) or p.X.size < _LARGE:
+        near_zero, (centre, variance) = None, exactly()
+    else:
+        mean = matmul(share, p.X) if p.fit_intercept else zero
+        square = jnp.sum(p.X * p.X * share[:, None], axis=0)
+        near_zero = jnp.all(2 * mean**2 <= square)
+        centre, variance = lax.cond(near_zero, lambda: (mean, square - mean**2), exactly)
     level = weighted_mean(p.y, p.w) if p.fit_intercept else jnp.zeros_like(p.y[0])
     target_norm = jnp.sqrt(jnp.sum(share * (p.y - level) ** 2))
     return Moments(share, centre, level, jnp.sqrt(variance), target_norm, near_zero)
@@ -182,7 +179,7 @@ def start(p: Problem) -> tuple[Moments, State]:
     if p.start is not None:
         coef = jnp.where((norm > 0) & (m.target_norm > 0), p.start, 0)
         coef = jnp.maximum(coef, 0) if p.positive else coef
-        fit = jnp.sum(_centred(p, centre, coef) * coef[None], axis=1)
+        fit = centred_product(p.X, centre, coef)
     zero = jnp.int32(0)
     blank = State(None, zero, coef, coef, level, jnp.full(2, jnp.inf, coef.dtype), zero)  # type: ignore[arg-type]
     state = _assess(p, m, blank, coef, fit, zero)
@@ -214,16 +211,29 @@ def _step(context: tuple[Problem, Moments], state: State, capacity: int) -> Stat
     return improve(*context, state, working_set(priority(*context, state), capacity))
 
 
+def _products(p: Problem, m: Moments, index: Any) -> tuple[Callable[[Array], Array], ...]:
+    """Multiplying by the centred columns at `index`, and by their Gram matrix.
+
+    A store has no working set: `index` is then all of its columns.
+    """
+    if isinstance(p.X, Store):
+        predict = functools.partial(centred_product, p.X, m.centre)
+        return predict, lambda v: centred_sums(p.X, m.centre, m.share * predict(v))
+    root = jnp.sqrt(m.share)
+    A = (p.X[:, index] - m.centre[index][None]) * root[:, None]
+    gram = matmul(A.T, A) if A.shape[1] <= 2 * len(p.y) else None
+
+    def curvature(v: Array) -> Array:
+        return matmul(matmul(A, v), A) if gram is None else matmul(gram, v)
+
+    return lambda v: safe_divide(matmul(A, v), root), curvature
+
+
 def improve(p: Problem, m: Moments, state: State, index: Any) -> State:
     """Take proximal steps on the columns at `index`, which include the support."""
     excess = _columns(p, m).pull(state.descent) - p.l1
     columns, first, descent = _columns(p, m, index), state.coef[index], state.descent[index]
-    root = jnp.sqrt(m.share)
-    A = (p.X[:, index] - m.centre[index][None]) * root[:, None]
-    gram = matmul(A.T, A) if len(first) <= 2 * len(p.y) else None
-
-    def curvature(v: Array) -> Array:
-        return matmul(matmul(A, v), A) if gram is None else matmul(gram, v)
+    predict, curvature = _products(p, m, index)
 
     # Solving the set exactly is wasted while columns outside it still violate their conditions.
     complete = jnp.all(excess.at[index].set(0) <= 0)
@@ -259,7 +269,7 @@ def improve(p: Problem, m: Moments, state: State, index: Any) -> State:
     carry = (first, initial, jnp.maximum(bound, 1), jnp.full_like(goal, jnp.inf), state.info.n_iter)
     _, inner, _, _, n_iter = lax.while_loop(lambda c: (c[3] > goal) & (c[4] < limit), block, carry)
     coef = state.coef.at[index].set(inner.iterate)
-    return _assess(p, m, state, coef, safe_divide(matmul(A, inner.iterate), root), n_iter)
+    return _assess(p, m, state, coef, predict(inner.iterate), n_iter)
 
 
 class Details(eqx.Module):
@@ -274,7 +284,10 @@ Solution = tuple[Float[Array, " d"], Float[Array, ""]]
 
 def _solve(p: Problem) -> tuple[Solution, Details]:
     moments, state = start(p)
-    state = driver.run(_step, (p, moments), state, capacities(p.X.shape[1]))
+    d = p.X.shape[1]
+    state = driver.run(
+        _step, (p, moments), state, (d,) if isinstance(p.X, Store) else capacities(d)
+    )
     return (state.coef, moments.level), Details(state.info, moments.centre, state.coef != 0)
 
 
@@ -285,24 +298,13 @@ def capacities(d: int) -> tuple[int, ...]:
 def residual_of(solution: Solution, details: Details, p: Problem) -> Solution:
     free, level = solution
     coef = jnp.where(details.active, free, 0)
-    X = p.X - details.centre[None]
-    error = p.w / jnp.sum(p.w) * (jnp.sum(X * coef[None], axis=1) + level - p.y)
-    slope = jnp.sum(X * error[:, None], axis=0) + p.l1 * jnp.sign(coef) + p.l2 * coef
+    error = p.w / jnp.sum(p.w) * (centred_product(p.X, details.centre, coef) + level - p.y)
+    slope = centred_sums(p.X, details.centre, error) + p.l1 * jnp.sign(coef) + p.l2 * coef
     return jnp.where(details.active, slope, free), jnp.sum(error) if p.fit_intercept else level
 
 
 def inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
-    share = p.w / jnp.sum(p.w)
-
-    def block(index: Array) -> Array:
-        A = (p.X[:, index] - details.centre[index][None]).T * jnp.sqrt(share)[None]
-        return add_diagonal(matmul(A, A.T), p.l2[index])
-
-    def product(v: Array) -> Array:
-        X = p.X - details.centre[None]
-        return matmul(share * matmul(X, v), X) + p.l2 * v
-
-    slope = solve_active(block, product, details.active, rhs[0][:, None])[:, 0]
+    slope = solve_columns(p.X, details.centre, p.w / jnp.sum(p.w), p.l2, details.active, rhs[0])
     return jnp.where(details.active, slope, rhs[0]), rhs[1]
 
 

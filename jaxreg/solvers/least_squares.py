@@ -19,10 +19,11 @@ from jaxreg.core.linalg import (
     eps_of,
     inner_products,
     matmul,
+    running_qr,
     safe_divide,
-    sum_over_tiles,
     weighted_mean,
 )
+from jaxreg.core.rows import Matrix, Store, sum_over_tiles, sum_rows
 from jaxreg.core.tracing import select, when
 from jaxreg.solvers.implicit import Implicit
 from jaxreg.solvers.inference import aliased_terms
@@ -30,7 +31,7 @@ from jaxreg.solvers.subspace import rescaled_basis
 
 
 class Problem(eqx.Module):
-    X: Float[Array, "n d"]
+    X: Matrix
     Y: Float[Array, "n k"]
     w: Float[Array, " n"]
     alpha: Float[Array, ""]
@@ -112,8 +113,18 @@ def _dual(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Arra
     return matmul(cho_solve(L, B).T, A).T, factors, ok
 
 
+def _triangle(p: Problem, centre: Array, level: Array) -> tuple[Array, Array]:
+    """As many rows as columns, with the inner products of `_whiten`'s, by a running QR."""
+
+    def columns(X: Array, Y: Array) -> Array:
+        return jnp.hstack([X - centre[None], Y - level[None]])
+
+    R = running_qr(columns, p.w, p.X, p.Y, width=len(centre) + len(level))
+    return R[:, : len(centre)], R[:, len(centre) :]
+
+
 def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors]:
-    A, B = _whiten(p, centre, level)
+    A, B = (_triangle if isinstance(p.X, Store) else _whiten)(p, centre, level)
     (n, d), eps = A.shape, eps_of(A)
     peak = jnp.max(jnp.abs(A), axis=0)  # divided out first, so that no square overflows
     norm = peak * jnp.linalg.norm(A * safe_divide(1.0, peak)[None], axis=0)
@@ -144,18 +155,20 @@ def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors
 
 
 def _solve(p: Problem) -> tuple[Solution, Details]:
-    n, d = p.X.shape
+    (n, d), stored = p.X.shape, isinstance(p.X, Store)
     centre, level = (
         weighted_mean(a, p.w) if p.fit_intercept else jnp.zeros_like(a[0]) for a in (p.X, p.Y)
     )
-    coef, factors, ok = (_primal if n >= d else _dual)(p, centre, level)
+    coef, factors, ok = (_primal if n >= d or stored else _dual)(p, centre, level)
     # LAPACK's SVD may never return from a matrix that is not finite.
     needed = ~ok & jnp.isfinite(jnp.sum(centre) + jnp.sum(level) + p.alpha)
     blank = (jnp.full_like(coef, jnp.nan), jax.tree.map(jnp.zeros_like, factors))
 
-    flat = p.X.reshape(-1)
+    flat = None if stored else p.X.reshape(-1)
 
     def fallback(unset: tuple[Array, Factors]) -> tuple[Array, Factors]:
+        if flat is None:
+            return _orthogonal(p, centre, level)
         # QR needs a column-major copy of X. Given the matrix, XLA would make it before the test.
         X = lax.optimization_barrier((flat, unset))[0].reshape(n, d)
         return _orthogonal(Problem(X, p.Y, p.w, p.alpha, p.fit_intercept), centre, level)
@@ -178,14 +191,19 @@ def _has_null_space(factors: Factors) -> Array:
 
 def _residual(solution: Solution, details: Details, p: Problem) -> Solution:
     coef, level = solution
-    X = p.X - details.centre[None]
-    error = p.w[:, None] * (matmul(X, coef) + level[None] - p.Y)
+    inside = _on_span(details.factors, details.coef)
+
+    def sums(w: Array, X: Array, Y: Array) -> tuple[Array, Array, Array]:
+        X = X - details.centre[None]
+        error = w[:, None] * (matmul(X, coef) + level[None] - Y)
+        dual = lax.stop_gradient(w[:, None] * matmul(X, inside))
+        return matmul(error.T, X).T, jnp.sum(error, axis=0), matmul(dual.T, X).T
+
+    slope, excess, spanned = sum_rows(sums, p.w, p.X, p.Y)
     # With no penalty, the condition across the null space is least norm: coef = Xᵀ dual.
-    dual = lax.stop_gradient(p.w[:, None] * matmul(X, _on_span(details.factors, details.coef)))
-    stray = _off_span(details.factors, coef - matmul(dual.T, X).T)
+    stray = _off_span(details.factors, coef - spanned)
     stray = jnp.where((p.alpha == 0) & _has_null_space(details.factors), stray, 0)
-    slope = matmul(error.T, X).T + p.alpha * coef + stray
-    return slope, jnp.sum(error, axis=0) if p.fit_intercept else level
+    return slope + p.alpha * coef + stray, excess if p.fit_intercept else level
 
 
 def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
@@ -197,7 +215,7 @@ def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
 
 @eqx.filter_jit
 def solve(
-    X: Float[Array, "n d"],
+    X: Matrix,
     y: Float[Array, "n *k"],
     w: Float[Array, " n"],
     alpha: Float[Array, ""],

@@ -24,9 +24,9 @@ from jaxreg.core.linalg import (
     jittered_cholesky,
     matmul,
     solve_lower,
-    sum_over_tiles,
     weighted_mean,
 )
+from jaxreg.core.rows import Matrix, sum_over_tiles
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
 from jaxreg.solvers import conjugate
@@ -37,7 +37,7 @@ class Problem(eqx.Module):
     kernel: Kernel
     centers: Float[Array, "m d"]
     used: Bool[Array, " m"]
-    X: Float[Array, "n d"]
+    X: Matrix
     Y: Float[Array, "n k"]
     w: Float[Array, " n"]
     alpha: Float[Array, ""]

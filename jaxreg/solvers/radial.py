@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.core.linalg import per_row, sum_over_tiles
+from jaxreg.core.linalg import per_row
+from jaxreg.core.rows import sum_over_tiles
 from jaxreg.kernels.distance import squared_distance
 from jaxreg.kernels.product import tiled_product
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxreg.core.rows import Store, map_rows, pick, row_hashes, sum_rows
 from jaxreg.core.tracing import first_indices
 
 
@@ -20,6 +21,8 @@ def uniform(key: PRNGKeyArray, shape: tuple[int, ...], like: Array) -> Array:
 @jax.jit
 def without_absent(X: Float[Array, "n *d"], w: Float[Array, " n"]) -> Float[Array, "n *d"]:
     """`X` with a real row in place of each row of weight 0, which might hold anything."""
+    if isinstance(X, Store):
+        return pick(X, jnp.where(w > 0, jnp.arange(len(w)), jnp.argmax(w > 0)))
     present = (w > 0).reshape(-1, *[1] * (X.ndim - 1))
     return jnp.where(present, X, lax.stop_gradient(X[jnp.argmax(w > 0)])[None])
 
@@ -34,12 +37,17 @@ def group_rows(
     """
     n, d = X.shape
     X = lax.stop_gradient(X)
-    low = jnp.min(jnp.where((w > 0)[:, None], X, jnp.inf), axis=0)
+
+    def least(w: Array, X: Array) -> Array:
+        return jnp.min(jnp.where((w > 0)[:, None], X, jnp.inf), axis=0)
+
+    low = sum_rows(least, lax.stop_gradient(w), X, combine=jnp.minimum, start=jnp.inf)
     # Sines of whole numbers have no rational relation, so rows on a grid do not tie.
     direction = jnp.sin(jnp.arange(1, d + 1, dtype=X.dtype))
-    position = jnp.where(w > 0, jnp.sum((X - low[None]) * direction[None], axis=1), jnp.inf)
+    position = map_rows(lambda X: jnp.sum((X - low[None]) * direction[None], axis=1), X)
+    position = jnp.where(w > 0, position, jnp.inf)
     order = lax.sort((position, jnp.arange(n, dtype=jnp.int32)), num_keys=1)[1]
-    rows = X[order]
+    rows = (row_hashes(X) if isinstance(X, Store) else X)[order]
     new = jnp.pad(jnp.any(rows[1:] != rows[:-1], axis=1), (1, 0))
     return order, jnp.where(w[order] > 0, jnp.cumsum(new, dtype=jnp.int32), n)
 
@@ -66,13 +74,13 @@ def distinct(X: Float[Array, "n d"], w: Float[Array, " n"]) -> Points:
     """Merge equal rows. The result carries no derivative."""
     X = lax.stop_gradient(X)
     row, total = distinct_rows(X, w)
-    return Points(X[row], total, jnp.sum(total > 0, dtype=jnp.int32))
+    return Points(pick(X, row), total, jnp.sum(total > 0, dtype=jnp.int32))
 
 
 def thin(most: int, w: Float[Array, " n"], *arrays: Array) -> tuple[Array, ...]:
     """The weights and arrays at no more than `most` evenly spaced rows of positive weight."""
     if len(w) <= most:
-        return w, *arrays
+        return w, *(a[jnp.arange(len(w))] if isinstance(a, Store) else a for a in arrays)
     count, slot = jnp.sum(w > 0, dtype=jnp.int32), jnp.arange(most, dtype=jnp.int32)
     stride = jnp.maximum(count / most, 1).astype(jnp.float32)
     rows = first_indices(w > 0, len(w))[jnp.minimum((slot * stride).astype(jnp.int32), count - 1)]

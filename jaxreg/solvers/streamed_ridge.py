@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxreg.core.linalg import eps_of, matmul, safe_divide, sum_over_tiles, weighted_mean
+from jaxreg.core.linalg import eps_of, matmul, running_qr, safe_divide, weighted_mean
+from jaxreg.core.rows import sum_over_tiles
 from jaxreg.core.tracing import when
 from jaxreg.solvers.implicit import Implicit
 from jaxreg.solvers.sampling import thin
@@ -74,18 +75,12 @@ def _spectrum_of_gram(m: Moments) -> Spectrum:
 
 
 def _spectrum_by_qr(rows: Rows, m: Moments) -> Spectrum:
-    n, k = len(rows.w), len(m.centre)
-    size = min(n, max(4 * k, 4096))
+    k = len(m.centre)
 
-    def absorb(R: Array, first: Array) -> tuple[Array, None]:
-        start = jnp.minimum(first, n - size)
-        X, Y, w = (lax.dynamic_slice_in_dim(a, start, size) for a in (rows.X, rows.Y, rows.w))
-        root = jnp.sqrt(jnp.where(start + jnp.arange(size) >= first, w, 0))[:, None]
-        tile = jnp.concatenate([rows.features(X) - m.centre[None], Y - m.level[None]], axis=1)
-        return jnp.linalg.qr(jnp.concatenate([R, root * tile]), mode="r"), None
+    def columns(X: Array, Y: Array) -> Array:
+        return jnp.hstack([rows.features(X) - m.centre[None], Y - m.level[None]])
 
-    zero = jnp.zeros((k + len(m.level),) * 2, m.gram.dtype)
-    R = lax.scan(absorb, zero, jnp.arange(0, n, size))[0]
+    R = running_qr(columns, rows.w, rows.X, rows.Y, width=k + len(m.level))
     U, s, Vt = jnp.linalg.svd(_finite(R[:k, :k]))
     # Features are rounded before they are centred, so their means count towards the noise.
     s = jnp.where(

@@ -7,7 +7,8 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core.info import FitInfo, Status
-from jaxreg.core.linalg import matmul, sum_over_tiles
+from jaxreg.core.linalg import matmul
+from jaxreg.core.rows import sum_over_tiles
 from jaxreg.solvers import driver
 from jaxreg.solvers.sampling import uniform
 from jaxreg.solvers.streamed_ridge import Rows

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxreg.core.base import Fitted
-from jaxreg.core.checks import Data
+from jaxreg.core.checks import DENSE_STORES, Data, Stores
 from jaxreg.core.errors import warn
 from jaxreg.core.hyper import option
 from jaxreg.core.info import FitInfo
@@ -27,6 +27,13 @@ from jaxreg.solvers import radial
 from jaxreg.solvers.radial import Radial
 
 _LEAST_COVERAGE, _MOST_OVERLAP = 0.9, 0.99
+_READ_IN_BLOCKS = (
+    *(CENTER_RULES[name] for name in ("kmeans", "random", "ols")),
+    *WIDTH_RULES.values(),
+    WEIGHT_RULES["pinv"],
+    GivenCenters,
+    GivenWidths,
+)
 _GROWING = ("multiquadric", "thin_plate")
 
 
@@ -109,6 +116,11 @@ class RBFNetwork(TrainedModel[RBFNetworkFit]):
             self._refuse("freeze", "at most two of 'centers', 'widths' and 'weights'")
         if isinstance(self.centers, AllCenters | GivenCenters) and self.n_centers is not None:
             self._refuse("n_centers", f"None, as {type(self.centers).__name__} sets the number")
+
+    def _stores(self) -> Stores:
+        # The other rules, and a user's own, may treat X as one array.
+        rules = self.centers, self.widths, self.weights
+        return DENSE_STORES if all(type(rule) in _READ_IN_BLOCKS for rule in rules) else ()
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> RBFNetworkFit:
         history = None

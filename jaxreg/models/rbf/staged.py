@@ -14,6 +14,7 @@ from jaxreg.core.checks import Data
 from jaxreg.core.errors import warn
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import per_row
+from jaxreg.core.rows import resident
 from jaxreg.core.tracing import is_traced, select
 from jaxreg.models.rbf.layer import RBFLayer
 from jaxreg.models.rbf.stages import CenterRule, Placement, RBFTask, WeightRule, WidthRule
@@ -43,7 +44,7 @@ def make_task(
     else:
         size = own or int(_default_count(n, per_root, np))
     memory.require(
-        (12 * size * size + 8 * size * min(n, 4096) + 4 * data.X.size) * data.w.dtype.itemsize,
+        (12 * size * size + 8 * size * min(n, 4096) + 4 * resident(data.X)) * data.w.dtype.itemsize,
         f"An RBF network of {size:,} centres",
         "Use fewer, such as n_centers=1000 with centers='kmeans'.",
     )

@@ -84,9 +84,8 @@ class ClusterWidths(WidthRule):
 
     def choose(self, task: RBFTask, centers: Array, used: Array) -> Array:
         X, w, k = task.points.X, task.points.w, len(centers)
-        label = kmeans.nearest(X, centers, used)
-        distance = safe_sqrt(jnp.sum((X - centers[label]) ** 2, axis=1))
-        total, mass = (jax.ops.segment_sum(a, label, k) for a in (w * distance, w))
+        label, squared = kmeans.assign(X, centers, used)
+        total, mass = (jax.ops.segment_sum(a, label, k) for a in (w * safe_sqrt(squared), w))
         mean, gap = safe_divide(total, mass), _neighbor_distance(task, centers, used, 1)
         return self.scale * jnp.where(mean > 1e-4 * gap, mean, gap)
 

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.core.linalg import centred_product
+from jaxreg.core.rows import Matrix
 
 
 class Problem(eqx.Module):
@@ -20,7 +22,7 @@ class Problem(eqx.Module):
     `tol` bounds the Newton decrement, relative to the root of twice the objective.
     """
 
-    X: Float[Array, "n d"]
+    X: Matrix
     y: Float[Array, " n"]
     w: Float[Array, " n"]
     offset: Float[Array, " n"]
@@ -76,17 +78,8 @@ class Terms(NamedTuple):
     observed: Float[Array, " n"]
 
 
-def _centred(X: Array, centre: Array, partner: Array) -> Array:
-    # The barrier keeps XLA from sharing this between its uses, which would store a copy of X.
-    return X - lax.optimization_barrier((centre, partner))[0][None]
-
-
-def linear_part(X: Array, centre: Array, point: Point) -> Float[Array, " n"]:
-    return jnp.sum(_centred(X, centre, point.coef) * point.coef[None], axis=1) + point.level
-
-
-def column_sums(X: Array, centre: Array, v: Float[Array, " n"]) -> Float[Array, " d"]:
-    return jnp.sum(_centred(X, centre, v) * v[:, None], axis=0)
+def linear_part(X: Matrix, centre: Array, point: Point) -> Float[Array, " n"]:
+    return centred_product(X, centre, point.coef) + point.level
 
 
 def stand_in(p: Problem, eta: Array, used: Array) -> tuple[Array, Array]:

@@ -13,8 +13,8 @@ from jaxreg.core.linalg import (
     jittered_cholesky,
     matmul,
     safe_divide,
-    sum_over_tiles,
 )
+from jaxreg.core.rows import sum_over_tiles
 from jaxreg.core.tracing import when
 from jaxreg.solvers import lasso
 from jaxreg.solvers.glm.problem import Point, Problem, linear_part

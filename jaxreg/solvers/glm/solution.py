@@ -6,12 +6,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.core.info import FitInfo, Status
-from jaxreg.core.linalg import add_diagonal, matmul
+from jaxreg.core.linalg import centred_sums, matmul
 from jaxreg.core.tracing import select
 from jaxreg.solvers import driver
-from jaxreg.solvers.active_set import solve_active
+from jaxreg.solvers.active_set import solve_columns
 from jaxreg.solvers.glm import newton
-from jaxreg.solvers.glm.problem import Point, Problem, column_sums, linear_part, stand_in, terms_at
+from jaxreg.solvers.glm.problem import Point, Problem, linear_part, stand_in, terms_at
 from jaxreg.solvers.glm.quadratic import Hessian, NullSpace
 from jaxreg.solvers.implicit import Implicit
 
@@ -62,7 +62,7 @@ def _residual(point: Point, details: Details, p: Problem) -> Point:
     deviance, slope, _ = lax.stop_gradient(p.family.terms(p.link, p.y, eta))
     used = (p.w > 0) | jnp.isfinite(deviance + slope**2)
     slope = p.share * p.family.terms(p.link, *stand_in(p, eta, used))[1]
-    gradient = column_sums(p.X, details.centre, slope) + p.l1 * jnp.sign(coef) + p.l2 * coef
+    gradient = centred_sums(p.X, details.centre, slope) + p.l1 * jnp.sign(coef) + p.l2 * coef
     return Point(
         jnp.where(details.active, gradient, point.coef),
         jnp.sum(slope) if p.fit_intercept else point.level,
@@ -72,22 +72,14 @@ def _residual(point: Point, details: Details, p: Problem) -> Point:
 def _inverse(rhs: Point, details: Details, p: Problem) -> Point:
     h = p.share * terms_at(p, details.eta).observed
     total = jnp.sum(h)
-    move = column_sums(p.X, details.centre, h) / total * p.fit_intercept
+    move = centred_sums(p.X, details.centre, h) / total * p.fit_intercept
     centre = details.centre + move
-
-    def block(index: Array) -> Array:
-        A = (p.X[:, index] - centre[index][None]).T
-        return add_diagonal(matmul(A * h[None], A.T), p.l2[index])
-
-    def product(v: Array) -> Array:
-        X = p.X - centre[None]
-        return matmul(h * matmul(X, v), X) + p.l2 * v
 
     def least_norm(v: Array) -> Array:
         return v if details.null is None else jnp.where(p.smooth, details.null.remove(v), v)
 
     reduced = least_norm(rhs.coef - move * rhs.level)
-    coef = least_norm(solve_active(block, product, details.active, reduced[:, None])[:, 0])
+    coef = least_norm(solve_columns(p.X, centre, h, p.l2, details.active, reduced))
     level = rhs.level / total - matmul(move, coef) if p.fit_intercept else rhs.level
     return Point(jnp.where(details.active, coef, rhs.coef), level)
 

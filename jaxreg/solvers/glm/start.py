@@ -5,7 +5,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxreg.core.linalg import safe_divide, weighted_mean
+from jaxreg.core.linalg import safe_divide, weighted_mean, weighted_variance
+from jaxreg.core.rows import Store
 from jaxreg.core.tracing import when
 from jaxreg.solvers.glm import quadratic
 from jaxreg.solvers.glm.problem import Problem, Terms, terms_at
@@ -64,7 +65,7 @@ def _starting_eta(p: Problem) -> tuple[Array, Array, Array]:
 def _sample(p: Problem) -> Sample | None:
     n, d = p.X.shape
     stride = n // max(_SAMPLED_ROWS_A_FEATURE * d, 8192)
-    if p.wide or stride < 3:
+    if p.wide or stride < 3 or isinstance(p.X, Store):
         return None
     # One row from each run of `stride`, at a varying place, so that no cycle in the data is missed.
     runs = jnp.arange(n // stride, dtype=jnp.uint32)
@@ -105,7 +106,7 @@ def prepare(p: Problem) -> tuple[Context, Array, Array, Hessian | None, Bool[Arr
     limit = p.link.predictor(p.y)
     pull = jnp.where(jnp.isinf(limit) & (p.w > 0), jnp.sign(limit), 0).astype(jnp.int8)
     if p.wide:
-        norm = jnp.sqrt(jnp.sum((p.X - centre[None]) ** 2 * p.share[:, None], axis=0))
+        norm = jnp.sqrt(weighted_variance(p.X, p.w, centre))
         context = Context(shift, pull, norm, unit, None, None, unbounded)
         return context, centre, level, None, jnp.bool_(True)
     H, null, exact = _survey(p, p.share * terms_at(p, eta).expected, centre, sample)
