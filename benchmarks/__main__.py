@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.metadata
 import importlib.util
 import json
@@ -10,7 +11,7 @@ import os
 import platform
 import subprocess
 import sys
-import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import report
-from benchmarks.measure import measure
+from benchmarks import gpu, report
+from benchmarks.gpu import UNCACHED, log
+from benchmarks.measure import Trial
 from benchmarks.spec import Case, Entrant, all_cases
 
-GPU_SECONDS, GPU_SECONDS_AN_ENTRANT = 460, 100
-
-
-def log(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+RECORDED = ("name", "work", "dtype", "metric", "slack", "target_seconds")
 
 
 def machine(device: str) -> str:
@@ -39,42 +37,37 @@ def machine(device: str) -> str:
     return f"{card}{cpu}, JAX {jax.__version__}"
 
 
+@functools.cache
 def version(module: str | None) -> str | None:
     names = importlib.metadata.packages_distributions().get(module or "")
     return names and f"{names[0]} {importlib.metadata.version(names[0])}"
 
 
-def verify(case: Case, device: str) -> None:
-    """Stop unless a small fit on the device scores as it does in float64 on the CPU."""
-    got = measure(case, case.entrants[0], case.quick_rows, device, 0)["score"]
-    wanted = measure(case, case.entrants[0], case.quick_rows, "cpu", 0, "float64")["score"]
-    if not abs(got - wanted) <= max(case.slack, 0.01) * abs(wanted):
-        sys.exit(f"{case.name}: {case.metric} is {got} here, but {wanted} in float64 on the CPU.")
-
-
-def enter(
-    case: Case, entrant: Entrant, device: str, quick: bool, deadline: float
-) -> dict[str, Any]:
-    if entrant.requires and not importlib.util.find_spec(entrant.requires):
-        return {"skipped": f"skipped: {entrant.requires} is not installed"}
+def enter(case: Case, entrant: Entrant, device: str, quick: bool) -> dict[str, Any]:
     if quick:
-        result = measure(case, entrant, case.quick_rows, device, 1) | {"peak_bytes": None}
+        result = Trial(case, entrant, case.quick_rows, device).finish(1) | {"peak_bytes": None}
         if not math.isfinite(result["score"]):
             sys.exit(f"{case.name}: {entrant.name} has a score of {result['score']}.")
         return {"sizes": [result]}
-    seconds = min(deadline - time.monotonic(), GPU_SECONDS_AN_ENTRANT) if device == "gpu" else None
-    if seconds is not None and seconds < 10:
-        return {"skipped": "skipped: out of time; run this case by name"}
-    arguments = [case.name, case.entrants.index(entrant), device, case.rows, *case.smaller_rows]
-    command = [sys.executable, "-m", "benchmarks.measure", *map(str, arguments)]
-    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
-    try:
-        done = subprocess.run(command, stdout=subprocess.PIPE, timeout=seconds, env=environment)
-    except subprocess.TimeoutExpired:
-        return {"skipped": f"stopped after {seconds:.0f} s"}
-    if done.returncode:
-        return {"skipped": f"failed with status {done.returncode}", "failed": True}
-    return {"sizes": json.loads(done.stdout.splitlines()[-1]), "version": version(entrant.requires)}
+    sizes, found = [case.rows, *case.smaller_rows], []
+    # A process has one peak of memory, so where each size's matters, each has its own process.
+    for group in [[rows] for rows in sizes] if case.suite == "growth" else [sizes]:
+        arguments = map(str, [case.name, case.entrants.index(entrant), device, *group])
+        command = [sys.executable, "-m", "benchmarks.measure", *arguments]
+        done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | UNCACHED)
+        if done.returncode:
+            return {"skipped": f"failed with status {done.returncode}", "failed": True}
+        found += json.loads(done.stdout.splitlines()[-1])
+    return {"sizes": found}
+
+
+def one_by_one(cases: list[Case], device: str, quick: bool) -> Iterator[tuple[Case, dict]]:
+    for case in cases:
+        figures = {}
+        for entrant in filter(Entrant.installed, case.entrants):
+            log(f"{case.name}: {entrant.name}")
+            figures[entrant.name] = enter(case, entrant, device, quick)
+        yield case, figures
 
 
 def main() -> int:
@@ -83,7 +76,7 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument(
-        "--suite", choices=["cpu", "gpu"], help="which cases; default: the device's"
+        "--suite", choices=["cpu", "gpu", "growth"], help="which cases; default: the device's"
     )
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it all runs")
     parser.add_argument(
@@ -103,26 +96,27 @@ def main() -> int:
     chosen = [cases[n] for n in args.cases] or [c for c in cases.values() if c.suite == suite]
     if args.one_size:
         chosen = [dataclasses.replace(case, smaller_rows=()) for case in chosen]
-    folder = args.output or (None if args.quick else report.RESULTS / args.device)
+    growth = all(case.suite == "growth" for case in chosen)
+    folder = report.RESULTS / ("growth" if growth and args.device == "cpu" else args.device)
+    folder = args.output or (None if args.quick else folder)
 
-    deadline = time.monotonic() + GPU_SECONDS
-    for case in chosen:
-        if "gpu" in (args.device, case.suite):
-            log(f"{case.name}: checking against float64 on the CPU")
-            verify(case, args.device)
+    together = args.device == "gpu" or any(case.suite == "gpu" for case in chosen)
     results = []
-    for case in chosen:
-        result = {key: getattr(case, key) for key in ("name", "work", "dtype", "metric", "slack")}
+    for case, figures in (gpu.run if together else one_by_one)(chosen, args.device, args.quick):
+        result = {key: getattr(case, key) for key in RECORDED}
         result |= {"machine": machine(args.device), "entrants": []}
         for entrant in case.entrants:
-            log(f"{case.name}: {entrant.name}")
-            figures = enter(case, entrant, args.device, args.quick, deadline)
-            result["entrants"].append({"name": entrant.name, "target": entrant.target, **figures})
+            about = {"name": entrant.name, "target": entrant.target}
+            if entrant.name in figures:
+                about |= {"version": version(entrant.requires), **figures[entrant.name]}
+            else:
+                about["skipped"] = f"skipped: {entrant.requires} is not installed"
+            result["entrants"].append(about)
         results.append(result)
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             (folder / f"{case.name}.json").write_text(json.dumps(result, indent=1) + "\n")
-    print(report.tables(results))
+    print((report.growth if growth and not args.quick else report.tables)(results))
     return any(entrant.get("failed") for result in results for entrant in result["entrants"])
 
 

@@ -1,12 +1,13 @@
 """Time one entrant on one case. Run as a program, it prints the result as JSON."""
 
+import contextlib
 import json
 import resource
 import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -23,9 +24,9 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return result, time.perf_counter() - start
 
 
-def _warm(work: Callable[[], Any], most: int) -> list[float]:
+def _warm(work: Callable[[], Any], most: int, enough: float) -> list[float]:
     times = [_timed(work)[1]]
-    while len(times) < most and (sum(times) < ENOUGH_SECONDS or len(times) == 2):
+    while len(times) < most and (sum(times) < enough or len(times) == 2):
         times.append(_timed(work)[1])
     return times
 
@@ -39,44 +40,54 @@ def _peak_bytes(device: Any) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def measure(
-    case: Case, entrant: Entrant, rows: int, platform: str, most_runs: int, dtype: str | None = None
-) -> dict[str, Any]:
-    """Seconds for the transfer, the first fit, a warm fit and prediction, with score and memory."""
-    dtype = dtype or case.dtype
-    data = case.data(rows)
-    X, y, X_test = (np.ascontiguousarray(a, dtype) for a in data[:3])
-    data = Data(X, y, X_test, data.y_test)
-    device = jax.devices("cpu" if entrant.on_cpu or not entrant.uses_jax else platform)[0]
-    with jax.enable_x64(dtype == "float64"), jax.default_device(device), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # an unfinished fit shows in its score
-        X, transfer = entrant.prepare(X), None
-        if entrant.uses_jax:
-            (X, y), transfer = _timed(lambda: jax.device_put((X, y), device))
-        model, first = _timed(lambda: entrant.fit(X, y))
-        peak = _peak_bytes(device)
+class Trial:
+    """One entrant at one size. Creating it runs the first fit, and `finish` the warm ones."""
+
+    def __init__(
+        self, case: Case, entrant: Entrant, rows: int, platform: str, dtype: str | None = None
+    ) -> None:
+        self.case, self.entrant, self.dtype = case, entrant, dtype or case.dtype
+        data = case.data(rows)
+        self.data = Data(*(np.ascontiguousarray(a, self.dtype) for a in data[:3]), data.y_test)
+        self.device = jax.devices("cpu" if entrant.on_cpu or not entrant.uses_jax else platform)[0]
+        with self._settings():
+            self.inputs, transfer = (entrant.prepare(self.data.X), self.data.y), None
+            if entrant.uses_jax:
+                self.inputs, transfer = _timed(lambda: jax.device_put(self.inputs, self.device))
+            model, first = _timed(self._fit)
+            peak = _peak_bytes(self.device)
+            score = case.score(model, np.asarray(self._predict(model)), self.data)
+            predict = statistics.median(_warm(lambda: self._predict(model), 3, 1))
+        self.figures = {"rows": rows, "transfer": transfer, "first": first, "predict": predict}
+        self.figures |= {"peak_bytes": peak, "score": score}
+
+    @contextlib.contextmanager
+    def _settings(self) -> Iterator[None]:
+        precision = jax.enable_x64(self.dtype == "float64")
+        with precision, jax.default_device(self.device), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # an unfinished fit shows in its score
+            yield
+
+    def _fit(self) -> Any:
+        return self.entrant.fit(*self.inputs)
+
+    def _predict(self, model: Any) -> Any:
+        return self.entrant.predict(model, self.data.X_test)
+
+    def finish(self, most_runs: int = MOST_RUNS, enough: float = ENOUGH_SECONDS) -> dict[str, Any]:
+        """Seconds for the transfer, the first fit, a warm fit and prediction; score and memory."""
+        fits = [self.figures["first"]]
         # Beside so long a fit, a peer has no start-up cost worth a second run.
-        once = most_runs == 0 or (first > 45 and not entrant.uses_jax)
-        fits = [first] if once else _warm(lambda: entrant.fit(X, y), most_runs)
-        prediction = np.asarray(entrant.predict(model, X_test))
-        predictions = _warm(lambda: entrant.predict(model, X_test), min(most_runs, 3))
-        score = case.score(model, prediction, data)
-    return {
-        "rows": rows,
-        "transfer": transfer,
-        "first": first,
-        "fit": statistics.median(fits),
-        "runs": len(fits),
-        "predict": statistics.median(predictions),
-        "peak_bytes": peak,
-        "score": score,
-    }
+        if self.entrant.uses_jax or fits[0] < 45:
+            with self._settings():
+                fits = _warm(self._fit, most_runs, enough)
+        return self.figures | {"fit": statistics.median(fits), "runs": len(fits)}
 
 
 def main(name: str, index: str, platform: str, *sizes: str) -> None:
     case = all_cases()[name]
     entrant = case.entrants[int(index)]
-    print(json.dumps([measure(case, entrant, int(rows), platform, MOST_RUNS) for rows in sizes]))
+    print(json.dumps([Trial(case, entrant, int(rows), platform).finish() for rows in sizes]))
 
 
 if __name__ == "__main__":

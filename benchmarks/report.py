@@ -16,12 +16,17 @@ def ratio(ours: Result, peer: Result, slack: float) -> float | None:
     return peer["fit"] / ours["fit"] if matched else None
 
 
-def wins_from(ours: list[Result], peer: list[Result], slack: float) -> str:
+def _pairs(ours: Result, peer: Result) -> list[tuple[Result, Result]]:
+    """Their figures at each size that both ran, from the largest down."""
+    return [(a, b) for a in ours.get("sizes", ()) for b in peer["sizes"] if a["rows"] == b["rows"]]
+
+
+def wins_from(pairs: list[tuple[Result, Result]], slack: float) -> str:
     """The least of the timed sizes from which jaxreg wins at every larger one."""
-    if len(ours) == 1:
+    if len(pairs) == 1:
         return ""
     least = "none"
-    for a, b in zip(ours, peer, strict=True):
+    for a, b in pairs:
         if (ratio(a, b, slack) or 0) < 1:
             break
         least = f"{a['rows']:,}"
@@ -37,55 +42,76 @@ def _seconds(value: float | None) -> str:
     return "" if value is None else f"{value:.3g}"
 
 
+def _gigabytes(size: Result) -> str:
+    return f"{size['peak_bytes'] / 1e9:.2f}" if size["peak_bytes"] else ""
+
+
+def _setting(results: list[Result]) -> str:
+    machines = dict.fromkeys(case["machine"] for case in results)
+    peers = {e["version"] for case in results for e in case["entrants"] if e.get("version")}
+    named = f" Peers: {', '.join(sorted(peers))}." if peers else ""
+    return f"Measured on {'; '.join(machines)}.{named}"
+
+
 def tables(results: list[Result]) -> str:
-    """The ratios, then every entrant's figures."""
-    ratios, details = [], []
+    """The times that have a target of their own, the ratios, then every entrant's figures."""
+    absolute, ratios, details = [], [], []
     for case in results:
-        ours, slack = case["entrants"][0], case["slack"]
-        allowed = f"; score within {slack:.0%}" if slack > 0.001 else ""
+        ours, slack, name = case["entrants"][0], case["slack"], case["name"]
+        allowed = f"; score within {slack:.1%}".replace(".0%", "%") if slack > 0.001 else ""
+
+        def work(size: Result, case: Result = case) -> str:
+            return f"{size['rows']:,} rows, {case['dtype']}; {case['work']}"
+
+        if (goal := case.get("target_seconds")) and "sizes" in ours:
+            r = ours["sizes"][0]
+            absolute.append([name, work(r), f"**{r['fit']:.3g} s**", f"{goal:g} s"])
         for entrant in case["entrants"]:
-            label = [case["name"], entrant["name"]]
             if "skipped" in entrant:
-                details.append([*label, entrant["skipped"], *[""] * 6])
+                details.append([name, entrant["name"], "", entrant["skipped"], *[""] * 6])
                 continue
             r = entrant["sizes"][0]
+            label = [name, entrant["name"], f"{r['rows']:,}", f"{case['metric']} {r['score']:.6g}"]
             times = [_seconds(r[key]) for key in ("fit", "first", "transfer", "predict")]
-            peak = f"{r['peak_bytes'] / 1e9:.2f}" if r["peak_bytes"] else ""
-            details.append(
-                [*label, f"{case['metric']} {r['score']:.6g}", *times, str(r["runs"]), peak]
+            details.append([*label, *times, str(r["runs"]), _gigabytes(r)])
+            if entrant is not ours and (pairs := _pairs(ours, entrant)):
+                value = ratio(*pairs[0], slack)
+                speed = "void: less accurate" if value is None else f"**{value:.3g}x**"
+                target = f"{entrant['target']:g}x" if entrant["target"] else ""
+                what = work(pairs[0][0]) + allowed
+                ratios.append([name, what, entrant["name"], speed, target, wins_from(pairs, slack)])
+    columns = "case, library, rows, accuracy, fit s, first fit s, transfer s, predict s, runs"
+    parts = {
+        "case, work, fit, target": absolute,
+        "case, work, peer, speed-up, target, wins from rows": ratios,
+        f"{columns}, peak GB": details,
+    }
+    return "\n\n".join([_setting(results), *(_table(*part) for part in parts.items() if part[1])])
+
+
+def growth(results: list[Result]) -> str:
+    """Each model's time and memory at two sizes."""
+    rows = []
+    for case in results:
+        if "sizes" in (ours := case["entrants"][0]):
+            large, small = ours["sizes"][0], ours["sizes"][-1]
+            times = [_seconds(small["fit"]), _seconds(large["fit"])]
+            figures = (
+                *times,
+                f"{large['fit'] / small['fit']:.0f}x",
+                *map(_gigabytes, (small, large)),
             )
-            if entrant is not ours and "sizes" in ours:
-                value = ratio(ours["sizes"][0], r, slack)
-                ratios.append(
-                    [
-                        case["name"],
-                        f"{r['rows']:,} rows, {case['dtype']}; {case['work']}{allowed}",
-                        entrant["name"],
-                        "void: less accurate" if value is None else f"**{value:.3g}x**",
-                        f"{entrant['target']:g}x" if entrant["target"] else "",
-                        wins_from(ours["sizes"], entrant["sizes"], slack),
-                    ]
-                )
-    machines = dict.fromkeys(case["machine"] for case in results)
-    peers = dict.fromkeys(e["version"] for c in results for e in c["entrants"] if e.get("version"))
-    return "\n\n".join(
-        [
-            f"Measured on {'; '.join(machines)}. Peers: {', '.join(sorted(peers)) or 'none'}.",
-            _table("case, work, peer, speed-up, target, wins from rows", ratios),
-            _table(
-                "case, library, accuracy, fit s, first fit s, transfer s, predict s, runs, peak GB",
-                details,
-            ),
-        ]
-    )
+            rows.append([case["work"], f"{small['rows']:,}", *figures])
+    header = "model, n, fit s at n, at 10n, growth, peak GB at n, at 10n"
+    return f"{_setting(results)}\n\n{_table(header, rows)}"
 
 
 def publish() -> None:
     """Rewrite the tables of docs/benchmarks.md from the stored results."""
     text = PAGE.read_text(encoding="utf-8")
-    for platform in ("cpu", "gpu"):
-        results = [json.loads(p.read_text()) for p in sorted((RESULTS / platform).glob("*.json"))]
-        body = tables(results) if results else "Not measured."
-        before, after = re.split(rf"(?s)(?<=<!-- {platform} -->).*(?=<!-- /{platform} -->)", text)
+    for suite, render in {"cpu": tables, "gpu": tables, "growth": growth}.items():
+        results = [json.loads(p.read_text()) for p in sorted((RESULTS / suite).glob("*.json"))]
+        body = render(results) if results else "Not measured."
+        before, after = re.split(rf"(?s)(?<=<!-- {suite} -->).*(?=<!-- /{suite} -->)", text)
         text = f"{before}\n{body}\n{after}"
     PAGE.write_text(text, encoding="utf-8")

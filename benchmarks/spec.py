@@ -1,9 +1,9 @@
 """What a benchmark case is. Each module in `benchmarks/cases` lists its own in `CASES`."""
 
-import importlib
+import importlib.util
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,14 +37,20 @@ class Entrant:
     """Puts X in the layout that the library prefers, before any timing."""
     on_cpu: bool = False
     """Whether it stays on the host's CPU in a GPU run."""
+    most_rows: int | None = None
+    """The largest size that it has time for in a GPU run."""
+    one_core: bool = False
+
+    @property
+    def uses_card(self) -> bool:
+        return self.requires == "torch" or (self.uses_jax and not self.on_cpu)
+
+    def installed(self) -> bool:
+        return not self.requires or importlib.util.find_spec(self.requires) is not None
 
 
 def ours(fit: Callable[[Any, Any], Any], **options: Any) -> Entrant:
     return Entrant("jaxreg", fit, uses_jax=True, **options)
-
-
-def ours_on_cpu(fit: Callable[[Any, Any], Any], **options: Any) -> Entrant:
-    return Entrant("jaxreg on the CPU", fit, uses_jax=True, on_cpu=True, **options)
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,26 @@ class Case:
     """From the model, its test predictions and the data. Lower is better."""
     slack: float = 0.001
     """The share by which jaxreg's score may exceed a peer's before the ratio is void."""
+    target_seconds: float | None = None
+    large: bool = False
+    """Whether its full size needs so much of a card that it must have that to itself."""
+
+
+def gpu_case(
+    name: str,
+    work: str,
+    data: Callable[[int], Data],
+    sizes: tuple[int, ...],
+    own: Entrant,
+    *peers: Entrant,
+    cpu_rows: int | None = None,
+    cpu_target: float | None = None,
+    **options: Any,
+) -> Case:
+    """jaxreg on a card, and on its host's CPU up to `cpu_rows`. `sizes` start with the full one."""
+    cpu = replace(own, name="jaxreg on the CPU", on_cpu=True, most_rows=cpu_rows, target=cpu_target)
+    options = {"dtype": "float32", "suite": "gpu", "smaller_rows": sizes[1:]} | options
+    return Case(f"gpu-{name}", work, data, sizes[0], (own, *peers, cpu), **options)
 
 
 def all_cases() -> dict[str, Case]:

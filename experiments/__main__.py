@@ -1,12 +1,26 @@
-"""Run the studies, and print their numbers as Markdown tables."""
+"""Run the studies. Each writes its figure as NAME.png, and its numbers as NAME.md."""
 
 import argparse
+import importlib
+import tempfile
+from pathlib import Path
 
 import jax
+from matplotlib.figure import Figure
 
-from experiments import deep_kernel, lengthscales
+from experiments.common import markdown
 
-STUDIES = {"lengthscales": lengthscales.run, "deep-kernel": deep_kernel.run}
+STUDIES = [
+    "auto-mpg",
+    "polynomial-svr",
+    "sparsity",
+    "rvr-convergence",
+    "rbf-rules",
+    "piecewise",
+    "cost",
+    "lengthscales",
+    "deep-kernel",
+]
 
 
 def main() -> None:
@@ -16,19 +30,26 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=["cpu", "gpu"], help="by default, a GPU if there is one"
     )
+    parser.add_argument(
+        "--output", type=Path, help="default: experiments/results, or nowhere with --quick"
+    )
     args = parser.parse_args()
     if unknown := set(args.names) - set(STUDIES):
         parser.error(f"unknown study {unknown.pop()!r}; the studies are {', '.join(STUDIES)}")
     if args.device == "gpu" and jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU")
-    with jax.enable_x64(True), jax.default_device(jax.devices(args.device)[0]):
+    device = jax.devices(args.device)[0]
+    with jax.enable_x64(True), jax.default_device(device), tempfile.TemporaryDirectory() as spare:
+        folder = args.output or (Path(spare) if args.quick else Path(__file__).parent / "results")
+        folder.mkdir(parents=True, exist_ok=True)
         for name in args.names or STUDIES:
-            rows = STUDIES[name](args.quick)
-            print(f"\n## {name}\n")
-            for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-                print(
-                    "|", " | ".join(f"{c:.3g}" if isinstance(c, float) else c for c in cells), "|"
-                )
+            study = importlib.import_module(f"experiments.{name.replace('-', '_')}")
+            figure = Figure(layout="constrained")
+            tables = "\n\n".join(map(markdown, study.run(args.quick, figure)))
+            text = f"# {name}\n\n{study.__doc__.strip()}\n\n![]({name}.png)\n\n{tables}\n"
+            figure.savefig(folder / f"{name}.png", dpi=80)
+            (folder / f"{name}.md").write_text(text, encoding="utf-8")
+            print(f"\n## {name}\n\n{tables}", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,20 +4,12 @@ Friedman 1 has 10 inputs, of which the last five are useless. Training has 240 r
 standard deviation 1, and testing has 1,000 rows with none.
 """
 
-from typing import Any
-
 import numpy as np
+from matplotlib.figure import Figure
 
 import jaxreg
+from experiments.common import Tables, friedman, panels
 from jaxreg.kernels import RBF
-
-
-def friedman(rng: np.random.Generator, n: int, noise: float) -> tuple[np.ndarray, np.ndarray]:
-    X = rng.random((n, 10))
-    a, b, c, d, e = X[:, :5].T
-    y = 10 * np.sin(np.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e
-    return X, y + noise * rng.normal(size=n)
-
 
 MODELS = {
     "kernel ridge": (
@@ -30,13 +22,14 @@ MODELS = {
 }
 
 
-def run(quick: bool) -> list[dict[str, Any]]:
-    rows = []
+def run(quick: bool, figure: Figure) -> Tables:
+    rows, ax = [], panels(figure, 1, 1)
+    ax.set(xlabel="input", ylabel="median lengthscale", yscale="log", xticks=range(10))
     for name, (model, grid, metric) in list(MODELS.items())[: 1 if quick else None]:
         errors, scales = [], []
         for seed in range(1 if quick else 5):
             rng = np.random.default_rng(seed)
-            (X, y), (X_test, y_test) = friedman(rng, 240, 1), friedman(rng, 1000, 0)
+            X, y, X_test, y_test = friedman(1, rng)
             single = jaxreg.grid_search(model, {"kernel.lengthscale": [0.5, 1, 2, 4], **grid}, X, y)
             lengthscales = np.full(10, single.settings["kernel.lengthscale"])
             start = jaxreg.replace(single.model, {"kernel.lengthscale": lengthscales})
@@ -47,6 +40,7 @@ def run(quick: bool) -> list[dict[str, Any]]:
             scales.append(tuned.settings["kernel.lengthscale"])
         before, after = np.mean(errors, axis=0)
         useful, useless = np.split(np.array(scales), 2, axis=1)
+        ax.plot(np.median(scales, axis=0), "o-", label=name)
         rows.append(
             {
                 "model": name,
@@ -56,4 +50,5 @@ def run(quick: bool) -> list[dict[str, Any]]:
                 "useless inputs": float(np.median(useless)),
             }
         )
-    return rows
+    ax.legend()
+    return [rows]

@@ -105,7 +105,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # These need pandas, which a program that only fits arrays should not wait for.
+    # These need pandas or matplotlib, which a program that only fits arrays should not wait for.
     if name in ("load", "read_table", "save"):
         return getattr(importlib.import_module("jaxreg.io"), name)
+    if name == "plot":
+        return importlib.import_module("jaxreg.plot")
     raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 import jaxreg
 from jaxreg.cli import recipes
 from jaxreg.cli.app import app
+from jaxreg.io import table_model
 from tests.support import table
 
 
@@ -133,3 +135,33 @@ def test_a_mistake_gives_one_message(data, arguments, message):
 def test_asking_for_a_missing_gpu_fails(data):
     code, _, err = run("compare", data, "--device", "gpu")
     assert code == 1 and "no GPU" in err
+
+
+def test_the_report_is_one_page_in_which_names_stay_text(frame, data):
+    frame.rename(columns={"price": "<script>$\\x$", "a": '"><img src=x>'}).to_csv(data, index=False)
+    code, out, _ = run("compare", data, "--models", "linear,ridge", "--json", "--report", "r.html")
+    page = Path("r.html").read_text(encoding="utf-8")
+    assert code == 0 and "<script" not in page and "&lt;script&gt;$\\x$" in page
+    assert re.findall(r'src="?(\w+)', page) == ["data"] * 3
+    assert f"<td>{json.loads(out)['models'][0]['rmse']:.4g}</td>" in page
+    assert "alpha=" in page and jax.__version__ in page
+
+
+def test_predict_streams_and_a_late_fault_leaves_the_old_output(frame, data, monkeypatch):
+    assert run("fit", data, "--model", "linear", "-o", "m")[0] == 0
+    wanted = pd.read_csv(io.StringIO(run("predict", "m", data)[1]))
+    monkeypatch.setattr(table_model, "_CELLS_A_PART", 120)
+    frame.to_parquet("data.parquet")
+    for source in (data, "data.parquet"):
+        assert run("predict", "m", source, "-o", "out.csv")[0] == 0
+        assert_allclose(pd.read_csv("out.csv"), wanted)
+    Path(data).write_text(Path(data).read_text() + "1,2\n")
+    code, _, err = run("predict", "m", data, "-o", "out.csv")
+    assert code == 1 and "line 42" in err and len(pd.read_csv("out.csv")) == len(frame)
+
+
+def test_fit_stops_at_its_time_limit_and_can_go_on(data):
+    command = "fit", data, "--model", "lasso", "--set", "alpha=0.01", "-o", "m", "--checkpoint", "c"
+    assert "time limit" in run(*command, "--time-limit", 0)[2]
+    assert run(*command)[0] == 0 and jaxreg.load("m").fitted.info.converged
+    assert len(np.load("c")) > 1

@@ -6,7 +6,7 @@ import numpy as np
 
 import jaxreg
 from benchmarks.data import TEST_ROWS, split
-from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Data, Entrant, gpu_case, ours
 
 FEATURES = 50
 # Like the peers, it computes no standard errors. The default fit, which does, has its own row.
@@ -64,14 +64,13 @@ CASES = [
         slack=1e-8,
         **SCORE,
     ),
-    Case(
-        "gpu-glm",
+    gpu_case(
+        "glm",
         WORK,
         counts,
-        2_000_000,
-        (ours(FIT), sklearn("lbfgs"), ours_on_cpu(FIT)),
-        "float32",
-        "gpu",
+        (2_000_000, 100_000, 5000),
+        ours(FIT),
+        sklearn("lbfgs"),
         slack=1e-5,
         **SCORE,
     ),

@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxreg
 from benchmarks.data import friedman, robot_arm, split
-from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Data, Entrant, gpu_case, ours
 
 GAMMA, ALPHA = 0.1, 0.1
 KERNEL = jaxreg.kernels.RBF((2 * GAMMA) ** -0.5)
@@ -37,6 +37,15 @@ def torch_predict(model: Any, X: Any) -> Any:
 
     K = torch.exp(-GAMMA * torch.cdist(torch.as_tensor(X), model[0].cpu()) ** 2)
     return (K @ model[1])[:, 0].numpy()
+
+
+TORCH = Entrant("torch", torch_fit, torch_predict, requires="torch", target=1)
+EXACT_SIZES = (30_000, 3000, 300)
+
+
+def within_budget(X: Any, y: Any) -> Any:
+    with jaxreg.memory_budget(2e9):
+        return jaxreg.KernelRidge(jaxreg.kernels.RBF(2.0), 0.1).fit(X, y)
 
 
 def nystrom(centers: int) -> tuple[Entrant, Entrant]:
@@ -91,36 +100,35 @@ CASES = [
         "float32",
     ),
     Case(
-        "gpu-nystrom",
-        "Friedman, 28 features, 20,000 centres",
-        functools.partial(friedman, features=28),
-        10_000_000,
-        (ours(jaxreg.NystromRidge(n_centers=20_000).fit),),
-        "float32",
-        "gpu",
+        "kernel-ridge-cg",
+        "robot arm, gamma 1/8, alpha 0.1, a memory budget of 2 GB",
+        robot_arm,
+        36_000,
+        (ours(within_budget),),
     ),
-    Case(
-        "gpu-kernel-product",
+    gpu_case(
+        "nystrom",
+        "Friedman, 28 features, a centre for 10 rows up to 20,000",
+        functools.partial(friedman, features=28),
+        (10_000_000, 30_000, 1000),
+        ours(lambda X, y: jaxreg.NystromRidge(n_centers=min(len(X) // 10, 20_000)).fit(X, y)),
+        cpu_rows=30_000,
+        slack=0.01,
+        target_seconds=60,
+        large=True,
+    ),
+    gpu_case(
+        "kernel-product",
         "RBF kernel times a vector, n x n, 3 features",
         points,
-        1_000_000,
-        (ours(product, predict=lambda model, X: KERNEL.matvec(X, *model[:2])),),
-        "float32",
-        "gpu",
+        (1_000_000, 30_000, 1000),
+        ours(product, predict=lambda model, X: KERNEL.matvec(X, *model[:2])),
+        cpu_rows=30_000,
+        target_seconds=1,
         metric="mean entry",
         score=lambda model, prediction, data: float(np.mean(model[2])),
     ),
-    Case(
-        "gpu-kernel-ridge",
-        WORK,
-        friedman,
-        30_000,
-        (
-            ours(FIT),
-            Entrant("torch", torch_fit, torch_predict, requires="torch", target=1),
-            ours_on_cpu(FIT, target=20),
-        ),
-        "float32",
-        "gpu",
+    gpu_case(
+        "kernel-ridge", WORK, friedman, EXACT_SIZES, ours(FIT), TORCH, cpu_target=20, large=True
     ),
 ]

@@ -7,7 +7,7 @@ import numpy as np
 
 import jaxreg
 from benchmarks.data import linear
-from benchmarks.spec import Case, Data, Entrant, ours
+from benchmarks.spec import Case, Data, Entrant, gpu_case, ours
 
 GAP = 1e-6
 
@@ -78,5 +78,5 @@ CASES = [
     Case("ridge", "50 features", TALL, 500_000, RIDGE, smaller_rows=(50_000, 5000, 500)),
     lasso_case(20, skglm_tol=1e-6),
     lasso_case(100, skglm_tol=1e-6),
-    Case("gpu-ridge", "50 features", TALL, 1_000_000, RIDGE, "float32", "gpu"),
+    gpu_case("ridge", "50 features", TALL, (1_000_000, 30_000, 1000), *RIDGE),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.data import friedman
-from benchmarks.spec import Case, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Entrant, gpu_case, ours
 from jaxreg.models.rbf import PseudoInverse, RBFNetwork
 
 GAMMA, ALPHA, RATE = 0.05, 1e-3, 0.01
@@ -84,7 +84,7 @@ def torch_fit(X: Any, y: Any, most: int, batch: int, epochs: int) -> Any:
     return best
 
 
-def joint_case(name: str, rows: int, most: int, batch: int, epochs: int, **options: Any) -> Case:
+def joint_case(rows: int, most: int, batch: int, epochs: int, on_gpu: bool = False) -> Case:
     fit, peer = (
         functools.partial(f, most=most, batch=batch, epochs=epochs) for f in (joint_fit, torch_fit)
     )
@@ -92,13 +92,14 @@ def joint_case(name: str, rows: int, most: int, batch: int, epochs: int, **optio
         ours(fit),
         Entrant("torch", peer, lambda model, X: torch_forward(model, X).cpu(), requires="torch"),
     ]
-    if options.get("suite") == "gpu":
-        entrants.append(ours_on_cpu(fit, target=20))
     work = (
         f"Friedman, {most:,} centres, Adam, batches of {batch:,}, {epochs} epochs: "
         f"{rows * 9 // 10 * epochs:,} rows trained a fit"
     )
-    return Case(name, work, friedman, rows, tuple(entrants), "float32", slack=0.02, **options)
+    if on_gpu:
+        sizes = rows, rows // 30
+        return gpu_case("rbf-joint", work, friedman, sizes, *entrants, cpu_target=20, slack=0.02)
+    return Case("rbf-joint", work, friedman, rows, tuple(entrants), "float32", slack=0.02)
 
 
 CASES = [
@@ -121,6 +122,6 @@ CASES = [
         smaller_rows=(10_000, 1000),
         slack=0.01,
     ),
-    joint_case("rbf-joint", 100_000, 256, 256, 10),
-    joint_case("gpu-rbf-joint", 1_000_000, 2000, 4096, 3, suite="gpu"),
+    joint_case(100_000, 256, 256, 10),
+    joint_case(1_000_000, 2000, 4096, 3, on_gpu=True),
 ]

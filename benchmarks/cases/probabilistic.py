@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import jaxreg
-from benchmarks.cases.kernel import ALPHA, GAMMA, KERNEL, torch_fit, torch_predict
+from benchmarks.cases.kernel import ALPHA, EXACT_SIZES, GAMMA, KERNEL, TORCH
 from benchmarks.data import friedman
-from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Data, Entrant, gpu_case, ours
 from jaxreg.models.gaussian_process import GaussianProcess
 from jaxreg.models.rvr import RVR
 
@@ -103,18 +103,17 @@ CASES = [
         score=gp_perplexity,
     ),
     # The two precisions can end at different local optima, which the check on the CPU would refuse.
-    Case("gpu-rvr", RVR_WORK, friedman, 50_000, (ours(RVR_FIT),), "float64", "gpu"),
-    Case(
-        "gpu-gp",
-        GP_WORK,
+    gpu_case(
+        "rvr",
+        RVR_WORK,
         friedman,
-        30_000,
-        (
-            ours(GP_FIT),
-            Entrant("torch", torch_fit, torch_predict, requires="torch", target=1),
-            ours_on_cpu(GP_FIT, target=20),
-        ),
-        "float32",
-        "gpu",
+        (50_000, 2000),
+        ours(RVR_FIT),
+        cpu_rows=2000,
+        dtype="float64",
+        slack=0.01,
+        target_seconds=20,
+        large=True,
     ),
+    gpu_case("gp", GP_WORK, friedman, EXACT_SIZES, ours(GP_FIT), TORCH, cpu_target=20, large=True),
 ]

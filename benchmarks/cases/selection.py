@@ -9,7 +9,7 @@ import numpy as np
 import jaxreg
 from benchmarks.cases.linear import TALL, wide
 from benchmarks.data import friedman
-from benchmarks.spec import Case, Data, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Data, Entrant, gpu_case, ours
 
 IN_ORDER = jaxreg.KFold(5, shuffle=False)
 GAMMA, ALPHAS = 0.1, np.logspace(-3, 2, 20)
@@ -120,7 +120,7 @@ def gradient_case(name: str, model: Any, data: Callable[[int], Data], rows: int)
 LASSO_WORK = "10,000 correlated features, 5 folds x 50 alphas down to alpha_max/100"
 KERNEL_WORK = "Friedman, 5 folds x 20 alphas from 0.001 to 100"
 BATCH_WORK = "lassos of 200 x 20 under vmap"
-GPU = {"dtype": "float32", "suite": "gpu"}
+
 
 CASES = [
     Case("lasso-cv", LASSO_WORK, wide, 2000, LASSO_CV, quick_rows=100, smaller_rows=(600, 200)),
@@ -130,15 +130,9 @@ CASES = [
     gradient_case("lasso", jaxreg.Lasso(0.01, tol=1e-6), wide, 2000),
     gradient_case("kernel-ridge", jaxreg.KernelRidge(KERNEL, 0.1), friedman, 6000),
     gradient_case("svr", jaxreg.SVR(KERNEL), friedman, 20_000),
-    Case(
-        "gpu-lasso-cv",
-        LASSO_WORK,
-        wide,
-        2000,
-        (LASSO_CV[0], ours_on_cpu(lasso_cv)),
-        quick_rows=100,
-        **GPU,
+    gpu_case("lasso-cv", LASSO_WORK, wide, (2000, 200), LASSO_CV[0], quick_rows=100),
+    gpu_case(
+        "kernel-ridge-cv", KERNEL_WORK, friedman, (10_000, 2000, 300), KERNEL_CV[0], cpu_rows=2000
     ),
-    Case("gpu-kernel-ridge-cv", KERNEL_WORK, friedman, 10_000, KERNEL_CV[:1], **GPU),
-    Case("gpu-batch", f"10,000 {BATCH_WORK}", small_problems, 2_000_000, BATCH, **GPU),
+    gpu_case("batch", BATCH_WORK, small_problems, (2_000_000, 20_000), BATCH[0]),
 ]

@@ -1,11 +1,12 @@
 """Support vector regression, against libsvm in scikit-learn and against Intel's oneDAL."""
 
 import importlib
+from dataclasses import replace
 from typing import Any
 
 import jaxreg
 from benchmarks.data import friedman, robot_arm
-from benchmarks.spec import Case, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Entrant, gpu_case, ours
 
 
 def fit(name: str, gamma: float, **settings: Any) -> Any:
@@ -32,17 +33,31 @@ LARGE_C_WORK = "robot arm, C 100, epsilon 0.1, gamma 1/8, tol 1e-3"
 SVR = entrants("SVR", {"sklearn": 4, "sklearnex": 1.5}, gamma=0.1)
 NU_SVR = entrants("NuSVR", {"sklearn": 3, "sklearnex": None}, gamma=0.1)
 LARGE_C = entrants("SVR", {"sklearn": 4}, gamma=1 / 8, C=100.0)
-GPU = {"dtype": "float32", "suite": "gpu"}
+LIBSVM = replace(SVR[1], target=100, one_core=True, most_rows=50_000)
 
 CASES = [
     Case("svr", WORK, friedman, 20_000, SVR, smaller_rows=(2000, 200)),
     Case("svr-float32", WORK, friedman, 20_000, SVR, "float32", smaller_rows=(2000, 200)),
     Case("nu-svr", NU_WORK, friedman, 20_000, NU_SVR, smaller_rows=(2000, 200)),
     Case("svr-large-c", LARGE_C_WORK, robot_arm, 8000, LARGE_C, smaller_rows=(2000, 200)),
-    Case("gpu-svr", WORK, friedman, 100_000, SVR[:1], **GPU),
-    Case(
-        "gpu-svr-peer", WORK, friedman, 50_000, entrants("SVR", {"sklearn": 100}, gamma=0.1), **GPU
+    gpu_case(
+        "svr",
+        WORK,
+        friedman,
+        (100_000, 50_000, 5000),
+        SVR[0],
+        LIBSVM,
+        cpu_rows=50_000,
+        target_seconds=5,
     ),
-    Case("gpu-nu-svr", NU_WORK, friedman, 50_000, (NU_SVR[0], ours_on_cpu(NU_SVR[0].fit)), **GPU),
-    Case("gpu-svr-large-c", LARGE_C_WORK, robot_arm, 20_000, LARGE_C[:1], suite="gpu"),
+    gpu_case("nu-svr", NU_WORK, friedman, (50_000, 5000), NU_SVR[0], cpu_rows=5000),
+    gpu_case(
+        "svr-large-c",
+        LARGE_C_WORK,
+        robot_arm,
+        (20_000, 2000),
+        LARGE_C[0],
+        cpu_rows=2000,
+        dtype="float64",
+    ),
 ]

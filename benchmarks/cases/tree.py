@@ -3,7 +3,7 @@
 from typing import Any
 
 from benchmarks.data import friedman
-from benchmarks.spec import Case, Entrant, ours, ours_on_cpu
+from benchmarks.spec import Case, Entrant, gpu_case, ours
 from jaxreg import ModelTree, RegressionTree
 
 DEPTH = 10
@@ -41,29 +41,18 @@ CASES = [
         smaller_rows=(10_000,),
         slack=0.05,
     ),
-    # Ten times the rows, to show how time and memory grow.
-    Case("tree-large", f"Friedman, depth {DEPTH}", friedman, 1_000_000, (ours(TREE),)),
     Case(
         "model-tree-large", "Friedman, default settings", friedman, 1_000_000, (ours(MODEL_TREE),)
     ),
-    Case(
-        "gpu-tree",
-        f"Friedman, depth {DEPTH}",
-        friedman,
-        1_000_000,
-        (ours(TREE), ours_on_cpu(TREE)),
-        "float32",
-        "gpu",
-        slack=0.02,
+    gpu_case(
+        "tree", f"Friedman, depth {DEPTH}", friedman, (1_000_000, 10_000), ours(TREE), slack=0.02
     ),
-    Case(
-        "gpu-model-tree",
+    gpu_case(
+        "model-tree",
         "Friedman, default settings",
         friedman,
-        200_000,
-        (ours(MODEL_TREE), ours_on_cpu(MODEL_TREE)),
-        "float32",
-        "gpu",
+        (200_000, 5000),
+        ours(MODEL_TREE),
         slack=0.05,
     ),
 ]

@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,7 +35,7 @@ app = typer.Typer(
 )
 
 Option = typer.Option
-Data = Annotated[str, typer.Argument(help="A CSV, TSV or ARFF file (gzipped too), or auto-mpg.")]
+Data = Annotated[str, typer.Argument(help="A CSV, TSV, ARFF, Parquet or .npy file, or auto-mpg.")]
 ModelFile = Annotated[Path, typer.Argument(help="A file that `jaxreg fit` wrote.")]
 Target = Annotated[str | None, Option(help="The column to predict; by default the last.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the folds and the random models.")]
@@ -85,6 +85,13 @@ def _check_output(output: Path, *inputs: str | Path) -> None:
         raise ValueError(f"The output {output} is also an input. Choose another name.")
 
 
+@contextlib.contextmanager
+def _watched(time_limit: float | None, checkpoint: Path | None) -> Iterator[None]:
+    saving = jaxreg.checkpoint(checkpoint) if checkpoint else contextlib.nullcontext()
+    with saving, jaxreg.monitor(terminal.step_reporter(), time_limit):
+        yield
+
+
 @command
 def compare(
     data: Data,
@@ -97,8 +104,11 @@ def compare(
     read: Read = None,
     drop: Drop = None,
     keep: Keep = None,
+    report: Annotated[Path | None, Option(help="An HTML page to write, with plots.")] = None,
 ) -> None:
     """Cross-validate models on the same folds, and rank them."""
+    if report:
+        _check_output(report, data)
     names = list(dict.fromkeys(name.strip() for name in models.strip(", ").split(",")))
     for name in names:
         recipe_named(name)
@@ -113,6 +123,11 @@ def compare(
     about = {"target": layout.target, "rows": len(rows), "inputs": len(layout.columns)}
     about |= {"folds": folds, "seed": seed, "device": used}
     print(comparison.render(results, about, as_json))
+    if report:
+        from jaxreg.cli.report import page  # matplotlib is slow to import
+
+        with running_on(device), atomic_write(report, "w") as file:
+            file.write(page(results, about, rows, layout))
     if len(results) < len(names):
         terminal.tell(f"Interrupted after {len(results)} of {len(names)} models.")
         raise typer.Exit(130)
@@ -134,16 +149,26 @@ def fit(
     read: Read = None,
     drop: Drop = None,
     keep: Keep = None,
+    time_limit: Annotated[
+        float | None, Option(min=0, help="Seconds after which the last fit stops, unfinished.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, Option(help="A file in which the last fit saves its steps, and resumes them.")
+    ] = None,
 ) -> None:
     """Tune what is not set, fit all rows, and save the model."""
     recipe_named(model)
     _check_output(output, data)
+    if checkpoint:
+        _check_output(checkpoint, data)
+        if checkpoint.resolve() == output.resolve():
+            raise ValueError("The checkpoint and the output must be different files.")
     given = model_settings(settings or ())
     with running_on(device) as used:
         rows, layout = _training_rows(data, target, read, drop, keep)
         with terminal.progress_bar(f"Fitting {model} on {used}") as progress:
             trainer = Trainer(model, layout, seed, given, progress=progress)
-            trained = trainer.train(rows)
+            trained = trainer.train(rows, around_fit=_watched(time_limit, checkpoint))
         jaxreg.save(trained, output)
         facts = [f"{len(rows):,} rows", f"size {int(trained.fitted.size):,}", *trainer.notes]
     facts += [listed_settings(trained.settings)] if trained.settings else []
@@ -165,10 +190,12 @@ def predict(
         trained = jaxreg.load(model)
         if not isinstance(trained, TableModel):
             raise ValueError(f"{model} holds a model of arrays, with no column names to match.")
-        result = trained.predict_table(data, **read_options(read or ()))
-    with atomic_write(output, "w") if output else contextlib.nullcontext(sys.stdout) as file:
-        result.to_csv(file, index=False, lineterminator="\n")
-    terminal.tell(f"Predicted {len(result):,} rows on {used}")
+        rows = 0
+        with atomic_write(output, "w") if output else contextlib.nullcontext(sys.stdout) as file:
+            for i, part in enumerate(trained.predict_parts(data, **read_options(read or ()))):
+                part.to_csv(file, header=i == 0, index=False, lineterminator="\n")
+                rows += len(part)
+    terminal.tell(f"Predicted {rows:,} rows on {used}")
 
 
 @command

@@ -18,6 +18,7 @@ from jaxreg.io.layout import target_values
 from jaxreg.selection.folds import Folds
 
 Result = dict[str, Any]
+HEADER = ["model", "RMSE", "± sd", "MAE", "R²", "size", "seconds", "status"]
 
 
 @dataclasses.dataclass
@@ -66,6 +67,7 @@ def evaluate(name: str, table: pd.DataFrame, layout: Layout, folds: Folds, seed:
         result |= {metric: float(value) for metric, value in cv.mean.items()}
         result |= {"rmse_std": float(cv["rmse"].std(ddof=1)), "size": round(cv.sizes.mean())}
         result |= {"fold_rmse": cv["rmse"].tolist(), "fold_settings": model.chosen}
+        result["predictions"] = np.asarray(cv.predictions)
         result["status"] = "ok" if cv.info.converged.all() else "unfinished"
         if status != jaxreg.Status.CONVERGED:
             trainer.notes[status.advice] = None
@@ -81,27 +83,37 @@ def headline(result: Result) -> str:
     return f"{result['name']}: {outcome} after {result['seconds']:.0f} s"
 
 
+def ranking(results: list[Result]) -> list[Result]:
+    return sorted(results, key=lambda r: np.inf if r["rmse"] is None else r["rmse"])
+
+
+def cells(r: Result) -> list[str]:
+    """A model's row under `HEADER`."""
+    return [
+        r["name"],
+        terminal.number(r["rmse"]),
+        terminal.number(r["rmse_std"], 2),
+        terminal.number(r["mae"]),
+        "" if r["r2"] is None else f"{r['r2']:.3f}",
+        terminal.number(r["size"]),
+        f"{r['seconds']:.1f}",
+        r["status"],
+    ]
+
+
+def title(about: Result) -> str:
+    return "{target}: {rows:,} rows, {inputs} inputs, {folds} folds, on {device}".format(**about)
+
+
+def notes(results: list[Result]) -> list[str]:
+    return [f"{r['name']}: {'; '.join(r['notes'])}" for r in results if r["notes"]]
+
+
 def render(results: list[Result], about: Result, as_json: bool) -> str:
-    ranked = sorted(results, key=lambda r: np.inf if r["rmse"] is None else r["rmse"])
+    ranked = ranking(results)
     if as_json:
-        return json.dumps(about | {"models": ranked}, indent=2, default=lambda a: a.tolist())
-    rows = [
-        [
-            r["name"],
-            terminal.number(r["rmse"]),
-            terminal.number(r["rmse_std"], 2),
-            terminal.number(r["mae"]),
-            "" if r["r2"] is None else f"{r['r2']:.3f}",
-            terminal.number(r["size"]),
-            f"{r['seconds']:.1f}",
-            r["status"],
-        ]
-        for r in ranked
-    ]
-    title = "{target}: {rows:,} rows, {inputs} inputs, {folds} folds, on {device}".format(**about)
-    header = ["model", "RMSE", "± sd", "MAE", "R²", "size", "seconds", "status"]
-    notes = [
-        terminal.printable(f"{r['name']}: {'; '.join(r['notes'])}") for r in ranked if r["notes"]
-    ]
-    parts = terminal.printable(title), terminal.table(header, rows, left=(0, 7)), "\n".join(notes)
-    return "\n\n".join(filter(None, parts))
+        models = [{key: r[key] for key in r if key != "predictions"} for r in ranked]
+        return json.dumps(about | {"models": models}, indent=2, default=lambda a: a.tolist())
+    table = terminal.table(HEADER, list(map(cells, ranked)), left=(0, 7))
+    remarks = "\n".join(map(terminal.printable, notes(ranked)))
+    return "\n\n".join(filter(None, (terminal.printable(title(about)), table, remarks)))

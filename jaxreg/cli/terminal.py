@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,19 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]], left: Sequence[i
         return cell + padding if i in left else padding + cell
 
     return "\n".join("  ".join(aligned(*cell) for cell in enumerate(row)).rstrip() for row in cells)
+
+
+def step_reporter(every: float = 10) -> Callable[[Any], None]:
+    """Tells of a solver's progress, once in so many seconds."""
+    last = time.monotonic()
+
+    def report(info: Any) -> None:
+        nonlocal last
+        if time.monotonic() - last >= every:
+            tell(f"step {int(info.n_iter):,}: optimality {float(info.optimality):.3g}")
+            last = time.monotonic()
+
+    return report
 
 
 @contextlib.contextmanager

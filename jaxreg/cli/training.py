@@ -1,5 +1,6 @@
 """From a table and a model's name to a tuned fit."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -39,8 +40,11 @@ class Trainer:
     progress: Progress | None = None
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
 
-    def train(self, table: pd.DataFrame, length: int = 0) -> TableModel:
-        """Learn from `table` alone. Rows of weight 0 pad it to `length`, to share compiled code."""
+    def train(self, table: pd.DataFrame, length: int = 0, around_fit: Any = None) -> TableModel:
+        """Learn from `table` alone. Rows of weight 0 pad it to `length`, to share compiled code.
+
+        `around_fit` is a context for the last fit, the one after tuning.
+        """
         recipe, key = recipe_named(self.name), jax.random.key(self.seed)
         scaled = recipe.style == "one-hot"
         encoder = Encoder.fit(
@@ -76,4 +80,5 @@ class Trainer:
                     model, grid, *few, cv=folds, key=key, refit=False, progress=self.progress
                 )
             model, chosen = search.model, search.settings
-        return TableModel(encoder, model.fit(*data, key), self.name, self.given | chosen)
+        with around_fit or contextlib.nullcontext():
+            return TableModel(encoder, model.fit(*data, key), self.name, self.given | chosen)

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import numpy as np
 import pandas as pd
@@ -26,8 +26,28 @@ _SAMPLE_ROWS = 200
 _TOTAL = re.compile(r"[\W_]*(?:(?:grand )?totals?|sum)[\W_]*", re.I)
 
 
-def read_delimited(lines: list[str], options: Options) -> pd.DataFrame:
-    """The table in the lines of a delimited file."""
+def read_delimited(
+    runs: Iterator[tuple[list[str], bool]], options: Options
+) -> Iterator[pd.DataFrame]:
+    """A table for each run of a delimited file's lines, which says whether it is the last."""
+    first = next(runs)
+    separator, start, header = _dialect(first[0], options)
+    names = [name or f"column {j + 1}" for j, name in enumerate(header)]
+    check_names(names, options)
+    before = 0
+    for lines, last in chain([first], runs):
+        kept = _trimmed(lines, separator, start, before) if last else lines
+        notation, table = _Body(kept, start, before, separator, header, names, options).read()
+        if before and not options.decimal and notation.decimal == ",":
+            raise ValueError(f"decimal commas show only after line {before}. Set decimal=','.")
+        if notation.certain:
+            options = replace(options, decimal=notation.decimal)
+        start, before = 0, before + len(lines)
+        yield table
+
+
+def _dialect(lines: list[str], options: Options) -> tuple[str, int, list[str]]:
+    """The separator, the index of the first line of data, and the header's cells."""
     separator, start = options.separator, max((options.header_line or 0) - 1, 0)
     if hint := re.fullmatch(r"sep=(.)", lines[0]):
         separator, start = separator or hint[1], max(start, 1)
@@ -41,19 +61,7 @@ def read_delimited(lines: list[str], options: Options) -> pd.DataFrame:
         at = 0 if options.header_line else _find_header(sample)
         header = [label(cell) for cell in sample[at][1]]
         start = sample[at + 1][0] - 1 if at + 1 < len(sample) else len(lines)
-    names = [name or f"column {j + 1}" for j, name in enumerate(header)]
-    check_names(names, options)
-
-    body = _Body(_trimmed(lines, separator, start), start, separator, header, names, options)
-    notation, columns = body.quickly() or body.carefully()
-    table = {}
-    for j, column in columns:
-        if isinstance(column, np.ndarray):
-            table[names[j]] = column
-        # A separator at the end of each line makes a column with no name and no values.
-        elif header[j] or any(map(str.strip, column.texts)):
-            table[names[j]] = typed_column(column, notation, options)
-    return pd.DataFrame(table, copy=False)
+    return separator, start, header
 
 
 @dataclass(frozen=True)
@@ -62,10 +70,23 @@ class _Body:
 
     lines: list[str]
     start: int
+    before: int
+    """The lines of the file that come before these."""
     separator: str
     header: list[str]
     names: list[str]
     options: Options
+
+    def read(self) -> tuple[Notation, pd.DataFrame]:
+        notation, columns = self.quickly() or self.carefully()
+        table = {}
+        for j, column in columns:
+            if isinstance(column, np.ndarray):
+                table[self.names[j]] = column
+            # A separator at the end of each line makes a column with no name and no values.
+            elif self.header[j] or self.options.columns or any(map(str.strip, column.texts)):
+                table[self.names[j]] = typed_column(column, notation, self.options)
+        return notation, pd.DataFrame(table, copy=False)
 
     def carefully(self) -> tuple[Notation, Columns]:
         grid = self._grid(None)
@@ -86,7 +107,7 @@ class _Body:
         read = read_regular(lines, self.separator, guess.decimal, len(self.names), numeric)
         if read is None:
             return None
-        places = range(self.start + 1, len(self.lines) + 1)
+        places = range(self.before + self.start + 1, self.before + len(self.lines) + 1)
         texts = {
             j: Cells(self.names[j], read[j].tolist(), places)
             for j in sample
@@ -98,7 +119,7 @@ class _Body:
         return notation, [(j, texts.get(j, read[j])) for j in sample]
 
     def _grid(self, n_rows: int | None) -> Grid:
-        rows = islice(_rows(self.lines, self.separator, self.start), n_rows)
+        rows = islice(_rows(self.lines, self.separator, self.start, self.before), n_rows)
         return Grid(_of_width(rows, self.header, self.separator), len(self.names))
 
     def _cells(self, grid: Grid) -> Iterator[tuple[int, Cells]]:
@@ -117,16 +138,16 @@ class _Body:
         return find_notation(free, expect_commas=self.separator == ";")
 
 
-def _rows(lines: list[str], separator: str, start: int) -> Iterator[Row]:
+def _rows(lines: list[str], separator: str, start: int, before: int = 0) -> Iterator[Row]:
     """Each row that holds anything, with the number of its first line."""
     source = (line.rstrip(" ") + "\n" for line in islice(lines, start, None))
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
-    line = start + 1
+    line = before + start + 1
     try:
         for row in reader:
             if row and (row[0].strip() or any(map(str.strip, row))):
                 yield line, row
-            line = start + reader.line_num + 1
+            line = before + start + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
             f"line {line} has a quote that is not closed at the end of its cell ({error})."
@@ -185,7 +206,7 @@ def _find_header(sample: list[Row]) -> int:
     return at
 
 
-def _trimmed(lines: list[str], separator: str, start: int) -> list[str]:
+def _trimmed(lines: list[str], separator: str, start: int, before: int) -> list[str]:
     """The lines, less closing blank rows and a row of totals, which would pass for an outlier."""
     filled = (i for i in range(len(lines) - 1, start, -1) if lines[i].strip(separator + " \t"))
     last = next(filled, start)
@@ -193,8 +214,8 @@ def _trimmed(lines: list[str], separator: str, start: int) -> list[str]:
     first_cell = lines[-1].lstrip(separator).partition(separator)[0]
     earlier = (first_cell in line for line in islice(lines, start, last))
     if last > start and _TOTAL.fullmatch(first_cell) and not any(earlier):
-        warn(f"Line {last + 1} is left out as a row of totals.")
-        return _trimmed(lines[:last], separator, start)
+        warn(f"Line {before + last + 1} is left out as a row of totals.")
+        return _trimmed(lines[:last], separator, start, before)
     return lines
 
 

@@ -1,7 +1,8 @@
 """Which columns a model uses, and in what role. A layout holds no statistics."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -12,7 +13,8 @@ from jaxreg.core.errors import warn
 from jaxreg.io.cells import listed, require_columns
 from jaxreg.io.columns import label, seldom_repeat, spelling
 from jaxreg.io.numerals import Notation, is_missing
-from jaxreg.io.table import Kind, Source, as_names, column_kind, read_table
+from jaxreg.io.sources import is_binary
+from jaxreg.io.table import Kind, Source, as_names, column_kind, read_parts, read_table
 
 _ID_NAME = re.compile(
     r"(?i:(?:.*[\W_])?(?:id|uid|uuid|key)|id[\W_].*|unnamed: \d+|index|idx|#"
@@ -100,9 +102,20 @@ class Layout(eqx.Module):
 
         `options` are those of `read_table`.
         """
+        return read_table(table, **options | self._wanted(target))
+
+    def read_parts(self, table: Source, cells: int, **options: Any) -> Iterator[pd.DataFrame]:
+        """`read`, in parts of about so many cells."""
+        # Any one date of a text file can settle whether days or months come first in all.
+        dated = any(column.kind == "datetime" for column in self.columns)
+        text = isinstance(table, str | os.PathLike) and not is_binary(table)
+        whole = dated and text and options.get("dayfirst") is None
+        return read_parts(table, None if whole else cells, **options | self._wanted(False))
+
+    def _wanted(self, target: bool) -> dict[str, Any]:
         names = [column.name for column in self.columns] + [self.target] * target
         levels = [column.name for column in self.columns if column.kind == "categorical"]
-        return read_table(table, **{**options, "columns": names, "categorical": levels})
+        return {"columns": names, "categorical": levels}
 
     def labelled(self, table: Source) -> pd.DataFrame:
         """The rows that have a target: those to split into folds and to train on."""

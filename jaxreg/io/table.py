@@ -1,12 +1,8 @@
 """`read_table`: any source of rows, as a DataFrame with four kinds of column."""
 
-import gzip
-import io
 import os
-import zlib
-from collections.abc import Sequence
-from importlib import resources
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -19,6 +15,7 @@ from jaxreg.io.columns import categorical, label, narrow, typed_column
 from jaxreg.io.dates import to_instants
 from jaxreg.io.delimited import read_delimited
 from jaxreg.io.numerals import Notation
+from jaxreg.io.sources import File, frames, is_binary, line_runs
 
 Source: TypeAlias = pd.DataFrame | str | os.PathLike[str]
 Kind = Literal["numeric", "categorical", "datetime", "text"]
@@ -36,7 +33,7 @@ def read_table(
     dayfirst: bool | None = None,
     encoding: str = "utf-8",
 ) -> pd.DataFrame:
-    """Read a DataFrame, a CSV, TSV or ARFF file (gzipped too), or the sample "auto-mpg".
+    """Read a DataFrame, a CSV, TSV, ARFF, Parquet or .npy file, or the sample "auto-mpg".
 
     Every column of the result is numeric, categorical, datetime or text: see `column_kind`.
     What cannot be read with certainty raises a `ValueError` that names the line and the fix.
@@ -54,6 +51,24 @@ def read_table(
     >>> read_table("auto-mpg").shape
     (398, 8)
     """
+    settings = columns, categorical, missing, separator, decimal, header_line, dayfirst, encoding
+    (table,) = read_parts(source, None, *settings)
+    return table
+
+
+def read_parts(
+    source: Source,
+    cells: int | None,
+    columns: Sequence[str] | None = None,
+    categorical: Sequence[str] = (),
+    missing: Sequence[str] = (),
+    separator: str | None = None,
+    decimal: str | None = None,
+    header_line: int | None = None,
+    dayfirst: bool | None = None,
+    encoding: str = "utf-8",
+) -> Iterator[pd.DataFrame]:
+    """`read_table`, in parts of about so many cells. A DataFrame or an ARFF file is one part."""
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
         raise ValueError(f"separator must be one character, such as ';', not {separator!r}.")
     if decimal not in (None, ".", ","):
@@ -65,14 +80,41 @@ def read_table(
         chosen, as_names(categorical), as_names(missing), separator, decimal, header_line, dayfirst
     )
     if isinstance(source, pd.DataFrame):
-        return _from_frame(source, options)
+        yield _named("DataFrame", _from_frame, source, options)
+        return
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"A table is a DataFrame or a path, not a {type(source).__name__}.")
+    parts = _parts(source, cells, encoding, options)
+    while (part := _named(os.fspath(source), next, parts, None)) is not None:
+        yield part
+
+
+def _named(source: str, read: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        lines = _lines(source, encoding)
-        return read_arff(lines, options) if is_arff(lines) else read_delimited(lines, options)
+        return read(*arguments)
     except ValueError as error:
-        raise ValueError(f"{os.fspath(source)}: {error}") from None
+        raise ValueError(f"{source}: {error}") from None
+
+
+def _parts(
+    file: File, cells: int | None, encoding: str, options: Options
+) -> Iterator[pd.DataFrame]:
+    first = 0
+
+    def numbered(part: pd.DataFrame) -> pd.DataFrame:
+        nonlocal first
+        part.index = pd.RangeIndex(first, first := first + len(part))
+        return part
+
+    if is_binary(file):
+        yield from (_from_frame(numbered(part), options) for part in frames(file, cells))
+        return
+    runs = line_runs(file, encoding, cells)
+    lines, last = next(runs)
+    if is_arff(lines):
+        yield read_arff(lines + [line for more, _ in runs for line in more], options)
+    else:
+        yield from map(numbered, read_delimited(chain([(lines, last)], runs), options))
 
 
 def column_kind(column: pd.Series) -> Kind:
@@ -89,46 +131,16 @@ def as_names(names: Sequence[Any]) -> list[str]:
     return [label(name) for name in ([names] if isinstance(names, str) else names)]
 
 
-def _lines(source: str | os.PathLike[str], encoding: str) -> list[str]:
-    if source == "auto-mpg":
-        data = (resources.files(__package__) / "data" / "auto-mpg.arff").read_bytes()
-    else:
-        data = Path(source).expanduser().read_bytes()
-    if data.startswith(b"PK\x03\x04"):
-        raise ValueError("this is a workbook, a model file or another zip archive, not a CSV.")
-    try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-        text = io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"the gzip file is damaged or cut short ({error}).") from None
-    except LookupError:
-        raise ValueError(f"there is no encoding named {encoding!r}.") from None
-    except UnicodeError as error:
-        raise ValueError(
-            f"this is not {encoding} text ({error}). "
-            "Save it as UTF-8, or set encoding, for example to 'cp1252' or 'utf-16'."
-        ) from None
-    if GLUE in text:
-        line = text.count("\n", 0, text.index(GLUE)) + 1
-        raise ValueError(f"line {line} holds a NUL character. Is this text, and in {encoding}?")
-    if not text or text.isspace():
-        raise ValueError("the file is empty.")
-    return text.split("\n")
-
-
 def _from_frame(frame: pd.DataFrame, options: Options) -> pd.DataFrame:
     names = as_names(frame.columns)
-    try:
-        check_names(names, options)
-        if frame.empty and options.columns != []:
-            raise ValueError("the table is empty.")
-        table = {
-            name: _from_series(frame.iloc[:, j], name, options)
-            for j, name in enumerate(names)
-            if options.wants(name)
-        }
-    except ValueError as error:
-        raise ValueError(f"DataFrame: {error}") from None
+    check_names(names, options)
+    if frame.empty and options.columns != []:
+        raise ValueError("the table is empty.")
+    table = {
+        name: _from_series(frame.iloc[:, j], name, options)
+        for j, name in enumerate(names)
+        if options.wants(name)
+    }
     return pd.DataFrame(table, index=frame.index)
 
 

@@ -1,5 +1,6 @@
 """A fitted model that takes tables and answers in the target's units."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -11,6 +12,8 @@ from jaxtyping import Float
 from jaxreg.io.encoder import Encoder
 from jaxreg.io.nodes import is_key
 from jaxreg.io.table import Source, read_table
+
+_CELLS_A_PART = 2_000_000
 
 
 def _on_host(tree: Any) -> Any:
@@ -67,24 +70,32 @@ class TableModel(eqx.Module):
 
     def predict_table(self, table: Source, **options: Any) -> pd.DataFrame:
         """The columns "prediction" and, if the model has one, "std"; `options` as `read_table`."""
-        rows = self.encoder.layout.read(table, **options)
-        X = self.encoder.transform(rows)
-        result = pd.DataFrame({"prediction": self._mean(X)}, index=rows.index)
-        return result.assign(std=self._std(X)) if self.has_std else result
+        return pd.concat(self.predict_parts(table, **options))
 
-    def _mean(self, X: np.ndarray) -> np.ndarray:
+    def predict_parts(self, table: Source, **options: Any) -> Iterator[pd.DataFrame]:
+        """`predict_table`, a part of a long file at a time."""
+        done = 0
+        for rows in self.encoder.layout.read_parts(table, _CELLS_A_PART, **options):
+            X = self.encoder.transform(rows)
+            # Parts of a few lengths share compiled code.
+            X = np.pad(X, ((0, -len(X) % 4096 if done else 0), (0, 0)), "edge")
+            result = pd.DataFrame({"prediction": self._mean(X, done)[: len(rows)]}, rows.index)
+            yield result.assign(std=self._std(X)[: len(rows)]) if self.has_std else result
+            done += len(rows)
+
+    def _mean(self, X: np.ndarray, before: int = 0) -> np.ndarray:
         with jax.enable_x64(True):
-            return _finite(self.encoder.decode_target(self.fitted.predict(X)))
+            return _finite(self.encoder.decode_target(self.fitted.predict(X)), before)
 
     def _std(self, X: np.ndarray, **options: Any) -> np.ndarray:
         with jax.enable_x64(True):
             return np.asarray(self.fitted.predict_std(X, **options)) * self.encoder.target_scale
 
 
-def _finite(predictions: np.ndarray) -> np.ndarray:
+def _finite(predictions: np.ndarray, before: int) -> np.ndarray:
     if (bad := np.flatnonzero(~np.isfinite(predictions))).size:
         raise ValueError(
-            f"The prediction for row {bad[0] + 1} of {len(predictions)} is {predictions[bad[0]]}. "
+            f"The prediction for row {before + bad[0] + 1} is {predictions[bad[0]]}. "
             "Check that row for values far outside the training data."
         )
     return predictions

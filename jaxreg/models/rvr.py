@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core import memory
 from jaxreg.core.base import Model
-from jaxreg.core.checks import Data
+from jaxreg.core.checks import DENSE_STORES, Data
 from jaxreg.core.hyper import POSITIVE, Hyper, Tunable, flag, hyper, option, tolerance
 from jaxreg.core.linalg import matmul, safe_divide, safe_sqrt, weighted_mean
 from jaxreg.kernels import Kernel
@@ -127,6 +127,7 @@ class SparseBayesFit(LinearFit, _SparsePosterior):
     feature_means: Float[Array, " d"]
 
     outputs = _OUTPUTS
+    _stores = DENSE_STORES
 
     def predict_std(self, X: Any, include_noise: bool = True) -> Float[Array, " m"]:
         """The standard deviation of a new observation, or of f alone."""

@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 Levels: TypeAlias = Mapping[Any, Sequence[str]] | Sequence[Sequence[str] | None] | None
@@ -29,22 +30,29 @@ def _paths(tree: Any, exact: bool) -> Iterator[tuple[int, dict[int, _Range]]]:
         if tree.left[node] < 0:
             yield node, ranges
             continue
-        j = int(tree.feature[node])
-        threshold = _threshold(tree.threshold[node], tree.margin[node], exact)
         for child, is_left in ((tree.right[node], False), (tree.left[node], True)):
-            old = ranges.get(j, _Range())
-            low, high, codes = old.low, old.high, None
-            if j in tree.nominal:
-                n_levels = np.isfinite(tree.levels[tree.nominal.index(j)]).sum()
-                bits = np.unpackbits(tree.left_levels[node], count=n_levels, bitorder="little")
-                codes = frozenset(np.flatnonzero(bits == is_left).tolist())
-                codes = codes if old.codes is None else codes & old.codes
-            elif is_left:
-                high = min(high, threshold)
-            else:
-                low = max(low, threshold)
-            missing = old.missing and tree.missing_left[node] == is_left
-            stack.append((int(child), ranges | {j: _Range(low, high, codes, missing)}))
+            j, allowed = _narrowed(tree, node, ranges, is_left, exact)
+            stack.append((int(child), ranges | {j: allowed}))
+
+
+def _narrowed(
+    tree: Any, node: int, ranges: dict[int, _Range], is_left: bool, exact: bool
+) -> tuple[int, _Range]:
+    """The feature that a node tests, and what is left of its range on one side."""
+    j = int(tree.feature[node])
+    threshold = _threshold(tree.threshold[node], tree.margin[node], exact)
+    old = ranges.get(j, _Range())
+    low, high, codes = old.low, old.high, None
+    if j in tree.nominal:
+        n_levels = np.isfinite(tree.levels[tree.nominal.index(j)]).sum()
+        bits = np.unpackbits(tree.left_levels[node], count=n_levels, bitorder="little")
+        codes = frozenset(np.flatnonzero(bits == is_left).tolist())
+        codes = codes if old.codes is None else codes & old.codes
+    elif is_left:
+        high = min(high, threshold)
+    else:
+        low = max(low, threshold)
+    return j, _Range(low, high, codes, old.missing and tree.missing_left[node] == is_left)
 
 
 def _shortest(value: float, slack: float = 0) -> str:
@@ -160,3 +168,27 @@ def write(
             + f"{target_name} = {writer.equation(leaf, spread)}"
         )
     return "\n\n".join([*rules, *filter(None, ["\n".join(writer.fills())])])
+
+
+def node_labels(
+    fitted: Any, names: Sequence[Any] | None, levels: Levels
+) -> Callable[[int], list[str]]:
+    """Short lines for a picture of each node: the test that leads left, or a leaf's prediction."""
+    tree = jax.device_get(fitted)
+    names = [f"x{j}" for j in range(tree.n_features)] if names is None else list(map(str, names))
+    writer = _Writer(tree, names, levels, 3)
+
+    def label(node: int) -> list[str]:
+        if tree.left[node] >= 0:
+            j, allowed = _narrowed(tree, node, {}, True, exact=False)
+            short = dataclasses.replace(allowed, high=float(f"{allowed.high:.6g}"))
+            return [writer.condition(j, short)]
+        value, terms = tree.value[node], []
+        if hasattr(tree, "coef"):
+            slopes = tree.coef[node]
+            value -= slopes @ tree.anchor[node]
+            terms = [f"{slopes[j]:+.3g} {names[j]}" for j in np.flatnonzero(slopes)]
+        shown = terms if len(terms) <= 4 else [*terms[:3], f"and {len(terms) - 3} more terms"]
+        return [f"{value:.4g}", *shown, f"n = {tree.weight[node]:.7g}"]
+
+    return label

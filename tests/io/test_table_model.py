@@ -59,7 +59,7 @@ def test_a_model_without_std_says_so():
 
 def test_an_overflow_is_not_returned():
     model = eqx.tree_at(lambda m: m.fitted.slope, TableModel.fit(SlopeModel(), TABLE), 1e300)
-    with pytest.raises(ValueError, match="row 2 of 2 is inf"):
+    with pytest.raises(ValueError, match="row 2 is inf"):
         model.predict(pd.DataFrame({"x": [1.0, 1e100]}))
 
 

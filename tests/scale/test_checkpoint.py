@@ -46,6 +46,7 @@ def test_the_stages_after_a_time_limit_are_not_saved(tmp_path):
     assert_array_equal(resumed.predict(X), model.fit(X, y, w).predict(X))
 
 
+@pytest.mark.processes
 def test_a_process_killed_while_it_writes_leaves_the_last_checkpoint(tmp_path):
     path = tmp_path / "fit.npz"
     with jaxreg.checkpoint(path):

@@ -147,6 +147,7 @@ def test_grid_search_on_a_mesh_gives_the_same_table(mesh):
     assert_allclose(*([row["fold_scores"] for row in s.table] for s in (found, wanted)), rtol=1e-6)
 
 
+@pytest.mark.processes
 def test_two_processes_with_their_own_rows_give_the_same_fits(tmp_path):
     from tests.scale import process
 

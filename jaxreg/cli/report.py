@@ -1,0 +1,129 @@
+"""`jaxreg compare --report`: one page that needs no other file, and runs no script."""
+
+import base64
+import io
+import platform
+import warnings
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.metadata import version
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from jaxreg import __version__, plot
+from jaxreg.cli import compare, terminal
+from jaxreg.cli.show import listed_settings
+from jaxreg.core.errors import DataWarning
+from jaxreg.io import Layout
+from jaxreg.io.layout import numeric_values, target_values
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
+       max-width: 60rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+div { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd;
+         text-align: left; vertical-align: top }
+.numbers :is(th, td):not(:first-child, :last-child) { text-align: right }
+img { max-width: 100% }
+"""
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MOST_CORRELATED = 20
+
+
+def _tag(name: str, text: Any) -> str:
+    return f"<{name}>{escape(terminal.printable(text))}</{name}>"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], kind: str = "") -> str:
+    lines = ["".join(_tag("th", cell) for cell in header)]
+    lines += ["".join(_tag("td", cell) for cell in row) for row in rows]
+    return f'<div><table class="{kind}"><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
+
+
+def _picture(figure: Figure, description: str) -> str:
+    data = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            figure.savefig(data, format="svg", metadata={"Date": None})
+    source = f"data:image/svg+xml;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return f'<img alt="{escape(description)}" src="{source}">'
+
+
+def _fold_spread(scored: list[compare.Result]) -> str:
+    figure = Figure((8, 1 + 0.28 * len(scored)), layout="constrained")
+    ax = figure.subplots()
+    for place, result in enumerate(scored):
+        ax.plot(result["fold_rmse"], [place] * len(result["fold_rmse"]), "o", c="C0", alpha=0.5)
+        ax.plot(result["rmse"], place, "|", color="black", markersize=14)
+    ax.set_yticks(range(len(scored)), [result["name"] for result in scored])
+    wide = scored[-1]["rmse"] > 20 * scored[0]["rmse"] > 0
+    ax.set(xlabel="RMSE of each fold, and the mean", xscale="log" if wide else "linear")
+    ax.set_ylim(len(scored) - 0.5, -0.5)
+    ax.grid(axis="y", color="0.9")
+    return _picture(figure, "The RMSE of each model in each fold")
+
+
+def _errors(y: np.ndarray, prediction: np.ndarray, target: str) -> str:
+    figure = Figure((9, 4), layout="constrained")
+    first, second = figure.subplots(1, 2)
+    plot.predicted_against_true(y, prediction, name=target, ax=first)
+    plot.residuals(y, prediction, name=target, ax=second)
+    return _picture(figure, "Held-out predictions against the target, and their residuals")
+
+
+def _correlations(table: pd.DataFrame, layout: Layout) -> list[str]:
+    names = [c.name for c in layout.columns if c.kind != "categorical"][: _MOST_CORRELATED - 1]
+    names.append(layout.target)
+    values = np.column_stack([numeric_values(table[name]) for name in names])
+    values = values[~np.isnan(values).any(axis=1)]
+    if len(names) < 2 or len(values) < 3:
+        return []
+    figure = Figure((7, 5.5), layout="constrained")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # a constant column is left blank
+        plot.correlation_map(values, names, ax=figure.subplots())
+    about = f"The target and {len(names) - 1} numeric inputs, in {len(values):,} complete rows."
+    return [_tag("h2", "Correlations"), _tag("p", about), _picture(figure, about)]
+
+
+def _choices(result: compare.Result) -> str:
+    folds = [listed_settings(settings) for settings in result["fold_settings"]]
+    return "; ".join(f"{one} ({folds.count(one)} of {len(folds)})" for one in dict.fromkeys(folds))
+
+
+def page(
+    results: list[compare.Result], about: compare.Result, table: pd.DataFrame, layout: Layout
+) -> str:
+    """The ranking, the folds' spread, the winner's errors, the tuned settings and the versions."""
+    ranked = compare.ranking(results)
+    scored = [result for result in ranked if result["rmse"] is not None]
+    title = f"Models of {layout.target}"
+    parts = [_tag("h1", title), _tag("p", compare.title(about)), _tag("h2", "Ranking")]
+    parts.append(_table(compare.HEADER, map(compare.cells, ranked), "numbers"))
+    parts += [_tag("p", note) for note in compare.notes(ranked)]
+    if scored:
+        parts += [_tag("h2", "Spread over the folds"), _fold_spread(scored)]
+        parts.append(_tag("h2", f"Held-out predictions of {scored[0]['name']}"))
+        y = target_values(table[layout.target])
+        parts.append(_errors(y, scored[0]["predictions"], layout.target))
+    parts += _correlations(table, layout)
+    if tuned := [(r["name"], _choices(r)) for r in scored if any(r["fold_settings"])]:
+        parts.append(_tag("h2", "Chosen hyperparameters"))
+        parts.append(_tag("p", "Each fold tunes its own, in the units that the model sees."))
+        parts.append(_table(["model", "settings, and the folds that chose them"], tuned))
+    facts = {"device": about["device"], "seed": about["seed"], "jaxreg": __version__}
+    facts |= {name: version(name) for name in ("jax", "equinox", "optax", "numpy", "pandas")}
+    facts["Python"] = platform.python_version()
+    parts += [_tag("h2", "Setting"), _table(list(facts), [list(facts.values())])]
+    head = (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+    )
+    return "\n".join([head, _tag("title", title), f"<style>{_STYLE}</style>", *parts, "</html>\n"])

@@ -1,0 +1,112 @@
+"""Opening a table's file: text as lines, and NumPy and Parquet files as frames."""
+
+import contextlib
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxreg.io.cells import GLUE
+
+File = str | os.PathLike[str]
+_CHARACTERS_A_CELL = 10
+
+
+@contextlib.contextmanager
+def _text(source: File, encoding: str) -> Iterator[io.TextIOWrapper]:
+    bundled = resources.files(__package__) / "data" / "auto-mpg.arff"
+    file: Any
+    with (bundled if source == "auto-mpg" else Path(source).expanduser()).open("rb") as file:
+        if file.peek(4).startswith(b"PK\x03\x04"):
+            raise ValueError("this is a workbook, a model file or another zip archive, not a CSV.")
+        try:
+            zipped = file.peek(2).startswith(b"\x1f\x8b")
+            with io.TextIOWrapper(gzip.open(file) if zipped else file, encoding) as text:
+                yield text
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise ValueError(f"the gzip file is damaged or cut short ({error}).") from None
+        except LookupError:
+            raise ValueError(f"there is no encoding named {encoding!r}.") from None
+        except UnicodeError as error:
+            raise ValueError(
+                f"this is not {encoding} text ({error}). "
+                "Save it as UTF-8, or set encoding, for example to 'cp1252' or 'utf-16'."
+            ) from None
+
+
+def line_runs(source: File, encoding: str, cells: int | None) -> Iterator[tuple[list[str], bool]]:
+    """Runs of lines that hold about so many cells, or else all lines, and whether each is the last.
+
+    A run ends outside quotes, and the last is never just a closing line or two.
+    """
+    size, before = cells and cells * _CHARACTERS_A_CELL, 0
+    with _text(source, encoding) as file:
+
+        def read() -> str:
+            parts = [file.read(size) + file.readline()]
+            quotes = parts[0].count('"')
+            while quotes % 2 and (line := file.readline()):
+                parts.append(line)
+                quotes += line.count('"')
+            return "".join(parts)
+
+        text = read().removeprefix("\ufeff")
+        if not text or text.isspace():
+            raise ValueError("the file is empty.")
+        while text:
+            ahead = read()
+            while ahead and ahead.strip().count("\n") < 2:
+                text, ahead = text + ahead, read()
+            if GLUE in text:
+                line = before + text.count("\n", 0, text.index(GLUE)) + 1
+                raise ValueError(
+                    f"line {line} holds a NUL character. Is this text, and in {encoding}?"
+                )
+            lines = (text[:-1] if ahead else text).split("\n")
+            text, before = ahead, before + len(lines)
+            yield lines, not ahead
+
+
+def is_binary(source: File) -> bool:
+    return Path(source).suffix.lower() in (".npy", ".parquet", ".pq")
+
+
+def frames(source: File, cells: int | None) -> Iterator[pd.DataFrame]:
+    """The rows of a NumPy or Parquet file, in frames of about so many cells, or else in one."""
+    path = Path(source).expanduser()
+    return (_numpy_frames if path.suffix.lower() == ".npy" else _parquet_frames)(path, cells)
+
+
+def _numpy_frames(path: Path, cells: int | None) -> Iterator[pd.DataFrame]:
+    try:
+        array: np.ndarray = np.lib.format.open_memmap(path, "r")
+    except ValueError as error:
+        raise ValueError(f"this is not a whole NumPy array of numbers ({error}).") from None
+    array = array[:, None] if array.ndim == 1 and not array.dtype.names else array
+    if array.ndim != (1 if array.dtype.names else 2):
+        raise ValueError(f"the array has shape {array.shape}, not (rows, columns).")
+    names = array.dtype.names or [f"column {j + 1}" for j in range(array.shape[1])]
+    rows = max(cells // max(len(names), 1) if cells else len(array), 1)
+    for first in range(0, max(len(array), 1), rows):
+        part = np.array(array[first : first + rows], array.dtype.newbyteorder("="))
+        yield pd.DataFrame(part, columns=names)
+
+
+def _parquet_frames(path: Path, cells: int | None) -> Iterator[pd.DataFrame]:
+    try:
+        from pyarrow import parquet
+    except ImportError:
+        raise ValueError("reading Parquet needs pyarrow: install jaxreg's parquet extra.") from None
+    with open(path, "rb") as raw, parquet.ParquetFile(raw) as file:
+        if cells and file.metadata.num_rows:
+            parts = file.iter_batches(max(cells // len(file.schema.names), 1))
+        else:
+            parts = [file.read()]
+        yield from (part.to_pandas() for part in parts)

@@ -1,0 +1,228 @@
+"""Pictures of fits. Each function draws on `ax`, or on a new figure, and returns the axes.
+
+Names are drawn as plain text: a dollar sign in one starts no formula.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Circle
+
+import jaxreg
+from jaxreg.models import tree_rules
+from jaxreg.models.rvr import RVRFit
+from jaxreg.models.svr import SVRFit
+from jaxreg.models.tree_base import TreeFit
+
+__all__ = [
+    "coefficient_paths",
+    "correlation_map",
+    "fit_1d",
+    "history",
+    "predicted_against_true",
+    "receptive_fields",
+    "residuals",
+    "tree",
+]
+
+_MOST_POINTS, _MOST_NAMES = 5000, 40
+_DOTS: dict[str, Any] = {"s": 12, "alpha": 0.6, "linewidths": 0}
+
+
+def plain(text: Any, most: int = 40) -> str:
+    """`text` as matplotlib must be given it to draw it as it is, on one line, and not too long."""
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    return ax
+
+
+def _names(names: Sequence[Any] | None, count: int) -> list[str]:
+    if names is not None and len(names) != count:
+        raise ValueError(f"There are {len(names)} names for {count} columns.")
+    return [plain(name) for name in ([f"x{j}" for j in range(count)] if names is None else names)]
+
+
+def _vectors(*arrays: Any) -> list[np.ndarray]:
+    """Equally long vectors, thinned evenly to as many points as a picture can show."""
+    vectors = [np.asarray(a, float) for a in arrays]
+    if any(v.ndim == 0 or v.size != len(v) or len(v) != len(vectors[0]) for v in vectors):
+        raise ValueError(f"Expected one value a row in each; got {[v.shape for v in vectors]}.")
+    return [v.ravel()[:: max(-(-len(v) // _MOST_POINTS), 1)] for v in vectors]
+
+
+def fit_1d(
+    fitted: Any,
+    X: Any,
+    y: Any,
+    *,
+    limits: tuple[float, float] | None = None,
+    level: float = 0.9,
+    ax: Axes | None = None,
+    **options: Any,
+) -> Axes:
+    """A fit of one feature with its data, its tube or its interval at `level`, and its vectors.
+
+    `limits` is the range of x, and `options` go to `predict_interval`.
+    """
+    if fitted.n_features != 1:
+        raise ValueError(f"fit_1d draws a fit of one feature, not of {fitted.n_features}.")
+    x, target = np.ravel(X), np.ravel(y)
+    start, stop = limits or (x.min(), x.max())
+    grid = np.linspace(start, stop, 400)
+    mean, ax = np.asarray(fitted.predict(grid[:, None])), _axes(ax)
+    ax.scatter(*_vectors(X, y), color="0.35", **_DOTS)
+    ax.plot(grid, mean, color="C0", label="fit")
+    band: dict[str, Any] = {"color": "C0", "alpha": 0.2, "linewidth": 0}
+    if isinstance(fitted, SVRFit):
+        half = float(fitted.epsilon)
+        ax.fill_between(grid, mean - half, mean + half, label=f"tube, ±{half:.2g}", **band)
+    elif getattr(fitted, "has_std", True) and hasattr(fitted, "predict_interval"):
+        low, high = fitted.predict_interval(grid[:, None], level, **options)
+        ax.fill_between(grid, low, high, label=f"{level:.0%} interval", **band)
+    if isinstance(fitted, SVRFit | RVRFit):
+        rows = fitted.support if isinstance(fitted, SVRFit) else fitted.relevance
+        if (rows >= len(x)).any() or not np.allclose(x[rows], fitted.centers[: len(rows), 0]):
+            raise ValueError("X must be the rows that the model was fitted on.")
+        label = f"{len(rows)} vector{'s' * (len(rows) != 1)}"
+        ax.scatter(x[rows], target[rows], s=50, facecolors="none", edgecolors="C3", label=label)
+    ax.set(xlabel="x", ylabel="y")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def residuals(y: Any, prediction: Any, *, name: str = "y", ax: Axes | None = None) -> Axes:
+    """y - prediction against the prediction."""
+    (y, prediction), ax = _vectors(y, prediction), _axes(ax)
+    ax.scatter(prediction, y - prediction, **_DOTS)
+    ax.axhline(0, color="0.3", linewidth=1)
+    ax.set(xlabel=f"predicted {plain(name)}", ylabel="residual")
+    return ax
+
+
+def predicted_against_true(
+    y: Any, prediction: Any, *, name: str = "y", ax: Axes | None = None
+) -> Axes:
+    """The predictions against y, with the line on which they would be equal."""
+    (y, prediction), ax = _vectors(y, prediction), _axes(ax)
+    ax.scatter(y, prediction, **_DOTS)
+    ax.axline((float(np.nanmean(y)),) * 2, slope=1, color="0.3", linewidth=1)
+    ax.set(xlabel=plain(name), ylabel=f"predicted {plain(name)}")
+    return ax
+
+
+def correlation_map(X: Any, names: Sequence[Any] | None = None, *, ax: Axes | None = None) -> Axes:
+    """Pearson's correlation of each pair of columns. A data frame brings its own names."""
+    R = np.asarray(jaxreg.pearson(X))
+    labels, ax = _names(getattr(X, "columns", None) if names is None else names, len(R)), _axes(ax)
+    ax.figure.colorbar(ax.imshow(R, cmap="RdBu_r", vmin=-1, vmax=1), ax=ax, label="correlation")
+    if len(R) <= _MOST_NAMES:
+        size = "small" if len(R) <= 20 else "xx-small"
+        ax.set_xticks(range(len(R)), labels, rotation=45, ha="right", fontsize=size)
+        ax.set_yticks(range(len(R)), labels, fontsize=size)
+    if len(R) <= 10:
+        for (i, j), r in np.ndenumerate(R):
+            colour = "white" if abs(r) > 0.6 else "black"
+            ax.text(j, i, f"{r:.2f}", ha="center", va="center", color=colour, fontsize="x-small")
+    return ax
+
+
+def coefficient_paths(
+    alphas: Any, coef: Any, names: Sequence[Any] | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """Each feature's coefficient against alpha, from `lasso_path`'s `alphas` and `coef`.
+
+    The legend names the ten that reach furthest from 0.
+    """
+    alphas, coef = np.asarray(alphas), np.asarray(coef)
+    if coef.ndim != 2 or coef.shape[1:] != alphas.shape:
+        raise ValueError(f"coef must have shape (features, {alphas.size}); got {coef.shape}.")
+    labels, order, ax = _names(names, len(coef)), np.argsort(alphas), _axes(ax)
+    ranked = np.argsort(-np.abs(coef).max(axis=1))
+    if len(coef) > 10:
+        ax.plot(alphas[order], coef[ranked[10:]].T[order], color="0.8", linewidth=0.5)
+    lines = ax.plot(alphas[order], coef[ranked[:10]].T[order])
+    ax.legend(lines, [labels[j] for j in ranked[:10]], fontsize="x-small")
+    ax.set(xscale="log", xlabel="alpha", ylabel="coefficient")
+    return ax
+
+
+def receptive_fields(network: Any, X: Any, *, ax: Axes | None = None) -> Axes:
+    """An RBF network's units: their responses to one feature, or their widths in two."""
+    layer, X = getattr(network, "network", network), np.asarray(X)
+    centers = np.asarray(layer.centers)
+    if centers.shape[1] > 2 or X.shape[1:] != centers.shape[1:]:
+        raise ValueError("receptive_fields draws a network of one or two features, with such rows.")
+    ax = _axes(ax)
+    if centers.shape[1] == 1:
+        grid = np.linspace(X.min(), X.max(), 400)
+        ax.plot(grid, layer.activations(grid[:, None]), linewidth=1)
+        ax.set(xlabel="x", ylabel="response")
+        return ax
+    ax.scatter(*_vectors(*X.T), color="0.35", **_DOTS)
+    ax.scatter(*centers.T, marker="+", color="C3")
+    for centre, width in zip(centers, np.asarray(layer.widths), strict=True):
+        ax.add_patch(Circle(centre, width, facecolor=("C0", 0.1), edgecolor="C0"))
+    ax.set(xlabel="x0", ylabel="x1", aspect="equal")
+    ax.autoscale_view()
+    return ax
+
+
+def tree(
+    fitted: TreeFit,
+    names: Sequence[Any] | None = None,
+    levels: tree_rules.Levels = None,
+    *,
+    max_depth: int = 3,
+    ax: Axes | None = None,
+) -> Axes:
+    """The top of a tree. A row that passes a test goes left. `levels` are as for `rules`."""
+    _names(names, fitted.n_features)
+    left, right, ax = np.asarray(fitted.left), np.asarray(fitted.right), _axes(ax)
+    label, leaves = tree_rules.node_labels(fitted, names, levels), 0
+
+    def draw(node: int, depth: int) -> float:
+        nonlocal leaves
+        if left[node] < 0 or depth == max_depth:
+            x, leaves = float(leaves), leaves + 1
+            text, colour = label(node) if left[node] < 0 else ["…"], "#e3f0fa"
+        else:
+            below = [draw(child[node], depth + 1) for child in (left, right)]
+            x, text, colour = sum(below) / 2, label(node), "white"
+            ax.plot([below[0], x, below[1]], [depth + 1, depth, depth + 1], color="0.5")
+        box = {"boxstyle": "round", "facecolor": colour, "edgecolor": "0.5"}
+        lines = "\n".join(map(plain, text))
+        ax.text(x, depth, lines, ha="center", va="center", fontsize="x-small", bbox=box)
+        return x
+
+    draw(0, 0)
+    ax.set(xlim=(-0.6, leaves - 0.4), ylim=(max(ax.dataLim.y1, 0) + 0.5, -0.3))
+    ax.set_axis_off()
+    return ax
+
+
+def history(fitted: Any, *, ax: Axes | None = None) -> Axes:
+    """A network's training and validation error by epoch, or an RVR's evidence by step."""
+    if hasattr(fitted, "evidence_trace"):
+        ax = _axes(ax)
+        trace = np.asarray(fitted.evidence_trace)[: int(fitted.info.n_iter)]
+        ax.plot(np.arange(len(trace)) + 1, trace)
+        ax.set(xlabel="step", ylabel="log evidence")
+        return ax
+    if (record := getattr(fitted, "history", None)) is None:
+        raise ValueError("Only an MLP, a jointly trained RBFNetwork and an RVR have a history.")
+    ax = _axes(ax)
+    ax.plot(record.training, label="training")
+    ax.plot(record.validation, label="validation")
+    ax.axvline(int(record.best_epoch), color="0.5", linestyle=":", label="best epoch")
+    ax.set(xlabel="epoch", ylabel="mean squared error", yscale="log")
+    ax.legend(fontsize="small")
+    return ax
