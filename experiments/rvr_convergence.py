@@ -19,7 +19,7 @@ def run(quick: bool, figure: Figure) -> Tables:
     (early, late, climb), bands = panels(figure, 2, 3)
     line = curve(lambda x: 2 * x, -2, 2, 0.1 * np.random.default_rng(0).normal(size=100))
     runs, fits = [], {}
-    for solver, steps in [("gradient", n) for n in (5, 20, 100, 2000)] + [("closed-form", 2000)]:
+    for solver, steps in [("gradient", n) for n in (5, 20, 50, 2000)] + [("closed-form", 2000)]:
         if quick and steps != 2000:
             continue
         with warnings.catch_warnings():

@@ -144,7 +144,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(frame, data):
     assert code == 0 and "<script" not in page and "&lt;script&gt;$\\x$" in page
     assert re.findall(r'src="?(\w+)', page) == ["data"] * 3
     assert f"<td>{json.loads(out)['models'][0]['rmse']:.4g}</td>" in page
-    assert "alpha=" in page and jax.__version__ in page
+    assert "<td>alpha</td>" in page and jax.__version__ in page
 
 
 def test_predict_streams_and_a_late_fault_leaves_the_old_output(frame, data, monkeypatch):

@@ -140,3 +140,10 @@ def test_bad_arguments_are_named():
             call()
     with jaxreg.memory_budget(1e4), pytest.raises(MemoryError, match="Use RVR"):
         GaussianProcess().fit(X, Y)
+
+
+def test_float32_samples_on_close_points_are_finite():
+    X = np.linspace(0, 1, 60, dtype="f4")[:, None]
+    fitted = jaxreg.GaussianProcess(jaxreg.kernels.RBF(1.0)).fit(X, np.sin(X[:, 0]))
+    draws = fitted.sample(X, KEY, 3)
+    assert draws.dtype == np.float32 and np.abs(draws - fitted.predict(X)[None]).max() < 0.5

@@ -185,3 +185,17 @@ def test_scaled_conformal_intervals_follow_the_standard_deviation():
     low, high = jaxreg.conformal(fitted, X_new, y_new, scaled=True).predict_interval(X, 0.5)
     ratios = np.sort(np.abs(y_new - fitted.predict(X_new)) / fitted.predict_std(X_new))
     assert_allclose((high - low) / 2, ratios[20] * fitted.predict_std(X))
+
+
+def test_kernel_ridge_scores_alphas_too_small_for_plain_conjugate_gradients():
+    X, y, w = table(n=400)
+    kernel, alphas = jaxreg.kernels.RBF(1.5), np.logspace(-7, 1, 9)
+    folds = jaxreg.KFold(2, shuffle=False)
+    found = jaxreg.KernelRidgeCV(kernel, alphas, fit_intercept=True).fit(X, y, w, cv=folds).cv_mse
+    K = np.asarray(kernel.gram(X))
+    for alpha, error in zip(alphas, found[:, 1], strict=True):
+        system = np.pad(K[:200, :200] + np.diag(alpha / w[:200]), (0, 1), constant_values=1)
+        system[-1, -1] = 0
+        *coef, b = np.linalg.solve(system, np.append(y[:200], 0))
+        wanted = np.average((K[200:, :200] @ coef + b - y[200:]) ** 2, weights=w[200:])
+        assert_allclose(error, wanted, rtol=1e-5)

@@ -8,7 +8,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 from jaxreg import sklearn as ours
-from tests.support import table
+from tests.support import compilations, table
 
 X, y, w = table(n=60)
 Y, QUERY = np.c_[y, X[:, 3] - y], table(1)[0]
@@ -88,3 +88,12 @@ def test_kernel_ridge_cv_is_a_grid_search():
 def test_what_is_not_supported_is_refused_by_name(estimator, message):
     with pytest.raises(ValueError, match=message):
         estimator.fit(X, y)
+
+
+@pytest.mark.parametrize("estimator", [ours.Ridge, ours.Lasso, ours.KernelRidge])
+def test_fresh_estimators_with_other_alphas_compile_nothing(estimator):
+    estimator(alpha=0.5).fit(X, Y).predict(QUERY)
+    with compilations() as names:
+        for alpha in np.logspace(-2, 1, 20):
+            estimator(alpha=alpha).fit(X, Y).predict(QUERY)
+    assert not names

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from jaxreg import __version__, plot
 from jaxreg.cli import compare, terminal
-from jaxreg.cli.show import listed_settings
+from jaxreg.cli.show import setting_text
 from jaxreg.core.errors import DataWarning
 from jaxreg.io import Layout
 from jaxreg.io.layout import numeric_values, target_values
@@ -92,9 +92,12 @@ def _correlations(table: pd.DataFrame, layout: Layout) -> list[str]:
     return [_tag("h2", "Correlations"), _tag("p", about), _picture(figure, about)]
 
 
-def _choices(result: compare.Result) -> str:
-    folds = [listed_settings(settings) for settings in result["fold_settings"]]
-    return "; ".join(f"{one} ({folds.count(one)} of {len(folds)})" for one in dict.fromkeys(folds))
+def _choices(result: compare.Result) -> list[list[str]]:
+    folds = result["fold_settings"]
+    return [
+        [result["name"], name, ", ".join(setting_text(fold.get(name, "-")) for fold in folds)]
+        for name in dict.fromkeys(name for fold in folds for name in fold)
+    ]
 
 
 def page(
@@ -113,10 +116,10 @@ def page(
         y = target_values(table[layout.target])
         parts.append(_errors(y, scored[0]["predictions"], layout.target))
     parts += _correlations(table, layout)
-    if tuned := [(r["name"], _choices(r)) for r in scored if any(r["fold_settings"])]:
+    if tuned := [row for result in scored for row in _choices(result)]:
         parts.append(_tag("h2", "Chosen hyperparameters"))
         parts.append(_tag("p", "Each fold tunes its own, in the units that the model sees."))
-        parts.append(_table(["model", "settings, and the folds that chose them"], tuned))
+        parts.append(_table(["model", "setting", "value in each fold"], tuned))
     facts = {"device": about["device"], "seed": about["seed"], "jaxreg": __version__}
     facts |= {name: version(name) for name in ("jax", "equinox", "optax", "numpy", "pandas")}
     facts["Python"] = platform.python_version()

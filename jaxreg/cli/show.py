@@ -19,7 +19,7 @@ from jaxreg.models.tree_base import TreeFit
 _MOST_VECTORS = 20
 
 
-def _value(value: Any) -> str:
+def setting_text(value: Any) -> str:
     if isinstance(value, eqx.Module):
         return f"{type(value).__name__}({listed_settings(hyperparameter_values(value))})"
     if np.asarray(value).dtype.kind != "f":
@@ -32,7 +32,7 @@ def hyperparameter_values(module: eqx.Module) -> dict[str, Any]:
 
 
 def listed_settings(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={_value(value)}" for name, value in settings.items())
+    return ", ".join(f"{name}={setting_text(value)}" for name, value in settings.items())
 
 
 def _equation(left: str, intercept: float, terms: Iterable[tuple[str, float]]) -> str:
@@ -115,7 +115,7 @@ def _body(fitted: Any, encoder: Encoder, everything: bool) -> str:
         return (
             f"{target} = {intercept:.10g} + the sum of weight * kernel(vector, row) "
             f"over {int(fitted.size):,} vectors\n"
-            f"kernel, on standardised features: {_value(fitted.kernel)}\n\n"
+            f"kernel, on standardised features: {setting_text(fitted.kernel)}\n\n"
             + _vectors(encoder, fitted.centers, fitted.coef, everything)
         )
     if isinstance(fitted, RBFNetworkFit):

@@ -9,8 +9,10 @@ from jaxtyping import Array, Float
 
 from jaxreg.core.hyper import Hyper
 from jaxreg.core.linalg import eps_of, matmul
+from jaxreg.core.memory import on_cpu
 
-_FEW_FEATURES = 4
+_FEW_FEATURES, _FEW_FEATURES_ON_GPU = 4, 12
+"""Up to here, differences fuse with what follows, which saves more than a product would."""
 
 
 def per_feature(value: Hyper, X: Float[Array, "n d"], name: str) -> Float[Array, " d"]:
@@ -43,7 +45,7 @@ def squared_distance(
     points. `exact` takes differences instead, which is several times slower.
     """
     inverse = 1 / per_feature(lengthscale, X, "lengthscale")
-    if exact or X.shape[1] <= _FEW_FEATURES:
+    if exact or X.shape[1] <= (_FEW_FEATURES if on_cpu() else _FEW_FEATURES_ON_GPU):
         return sum_over_features(lambda step, scale: (step * scale) ** 2, X, Z, inverse)
     # The median of a few rows is central, and no outlier can drag it away.
     sample = lax.stop_gradient(Z[:: max(len(Z) // 15, 1)])

@@ -1,9 +1,12 @@
 """Kernel ridge for many alphas and folds at once. It scores candidates, and has no derivative.
 
 K + alpha I has the same Krylov space for every alpha, so one run of conjugate gradients solves
-them all (the multi-shift method), and the folds share each pass over K. The alphas that
-are too small to converge soon are solved by Cholesky.
+them all (the multi-shift method), and the folds share each pass over K. For the alphas
+that are too small to converge soon, it factors the matrix at the least of them, and runs the same
+method on that inverse.
 """
+
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -20,7 +23,6 @@ from jaxreg.core.linalg import (
     safe_divide,
     weighted_mean,
 )
-from jaxreg.core.tracing import when
 
 _STEPS_A_CHECK = 10
 
@@ -44,14 +46,15 @@ def _project(v: Array, unit: Array) -> Array:
 
 
 def _multi_shift(
-    K: Array, root: Array, unit: Array, rhs: Array, alphas: Array, patience: int
+    times: Callable[[Array], Array], rhs: Array, alphas: Array, patience: int
 ) -> tuple[Array, Array]:
+    """Solve (A + alpha I) x = rhs, until no further alpha has converged for `patience` steps."""
     least = alphas.min()
     shifts = (alphas - least)[None]
-    goal = max(1e-7, 100 * eps_of(K)) * jnp.linalg.norm(rhs, axis=1)
+    goal = max(1e-7, 100 * eps_of(rhs)) * jnp.linalg.norm(rhs, axis=1)
 
     def iterate(_: int, s: _Krylov) -> _Krylov:
-        image = _project(root * matmul(root * s.search, K), unit) + least * s.search
+        image = times(s.search) + least * s.search
         norm = jnp.sum(s.residual**2, axis=1)
         step = safe_divide(norm, jnp.sum(s.search * image, axis=1))
         residual = s.residual - step[:, None] * image
@@ -73,15 +76,45 @@ def _multi_shift(
         progress = s.done.all(axis=0).sum() > carry[0].done.all(axis=0).sum()
         return s, jnp.where(progress, 0, carry[1] + _STEPS_A_CHECK)
 
-    ones = jnp.ones((len(rhs), len(alphas)), K.dtype)
+    ones = jnp.ones((len(rhs), len(alphas)), rhs.dtype)
     searches = ones[..., None] * rhs[:, None]
-    start = _Krylov(
-        rhs, rhs, ones[:, 0], 0 * ones[:, 0], 0 * searches, searches, ones, ones, ones < 0
-    )
+    done = ones * goal[:, None] == 0
+    start = _Krylov(rhs, rhs, ones[:, 0], 0 * ones[:, 0], 0 * searches, searches, ones, ones, done)
     s, _ = lax.while_loop(
         lambda c: ~c[0].done.all() & (c[1] < patience), block, (start, jnp.int32(0))
     )
     return s.solutions, s.done & jnp.isfinite(s.solutions).all(axis=2)
+
+
+def _by_inverse(
+    K: Array, index: Array, root: Array, rhs: Array, alphas: Array, done: Array, fit_intercept: bool
+) -> tuple[Float[Array, "a k m"], Bool[Array, " a"]]:
+    """Solutions on one fold's rows, and which are final. That of the least alpha not `done` is.
+
+    With B the inverse at that alpha, the one at δ more is B (B + 1/δ)⁻¹ / δ.
+    """
+    first = jnp.argmin(jnp.where(done, jnp.inf, alphas))
+
+    def matrix(jitter: Array) -> Array:
+        A = K[index[:, None], index[None]] * root[:, None] * root[None]
+        return add_diagonal(A, jnp.where(root > 0, alphas[first] + jitter, 1))
+
+    scale = jnp.sum(jnp.diagonal(K)[index] * root**2) / jnp.sum(root > 0).astype(K.dtype)
+    L, jitter, ok = jittered_cholesky(matrix, scale)
+    constant = cho_solve(L, root)
+
+    def inverse(V: Array) -> Array:
+        x = cho_solve(L, V.T).T
+        level = safe_divide(matmul(x, root), jnp.sum(constant * root))
+        return x - fit_intercept * level[:, None] * constant[None]
+
+    gap = alphas - alphas[first] - jitter
+    above = ~done & (gap > 0)
+    shifts = 1 / jnp.where(above, gap, jnp.min(jnp.where(above, gap, 1)))
+    z, solved = _multi_shift(inverse, rhs * (above.any() & ok), shifts, max(20, len(L) // 100))
+    z = jnp.where(above[:, None, None], z.swapaxes(0, 1) * shifts[:, None, None], rhs[None])
+    x = jnp.where(ok, inverse(z.reshape(-1, len(L))).reshape(z.shape), jnp.nan)
+    return x, ~above | (solved.all(axis=0) & ok)
 
 
 @eqx.filter_jit
@@ -104,26 +137,26 @@ def solve(
     # The intercept is eliminated by projecting out the direction of the constant.
     root, unit = (jnp.repeat(jnp.sqrt(v), k, axis=0) for v in (w, share))
     rhs = _project(root * centred.reshape(f * k, n), unit)
-    x, done = _multi_shift(K, root, unit, rhs, alphas, patience=max(50, m // 12))
+
+    def times(V: Array) -> Array:
+        return _project(root * matmul(root * V, K), unit)
+
+    x, done = _multi_shift(times, rhs, alphas, patience=max(20, m // 100))
     coef = (root[:, None] * x).reshape(f, k, a, n).swapaxes(1, 2)
-    done = done.reshape(f, k, a).all(axis=1)
 
-    def factored(i: Array, j: Array, old: Array) -> Array:
-        index, root = rows[i], jnp.sqrt(weights[i])[:, None]
-        A = K[index][:, index] * root * root.T
+    def complete(fold: tuple[Array, ...]) -> Array:
+        index, w, centred, coef, done = fold
+        root = jnp.sqrt(w)
 
-        def matrix(jitter: Array) -> Array:
-            return add_diagonal(A, jnp.where(root[:, 0] > 0, alphas[j] + jitter, 1))
+        def more(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            coef, done = carry
+            rhs = root[None] * centred[:, index]
+            x, solved = _by_inverse(K, index, root, rhs, alphas, done, fit_intercept)
+            found = jnp.zeros_like(coef).at[..., index].add(root[None, None] * x)
+            return jnp.where(done[:, None, None], coef, found), done | solved
 
-        L, _, ok = jittered_cholesky(matrix, jnp.trace(A) / jnp.sum(root > 0).astype(A.dtype))
-        x = root * cho_solve(L, jnp.column_stack([root * centred[i].T[index], root]))
-        x = x[:, :k] - fit_intercept * x[:, k:] * (x[:, :k].sum(axis=0) / x[:, k].sum())[None]
-        return jnp.zeros_like(old).at[:, index].add(jnp.where(ok, x.T, jnp.nan))
+        return lax.while_loop(lambda carry: ~carry[1].all(), more, (coef, done))[0]
 
-    def complete(t: Array) -> Array:
-        i, j = t // a, t % a
-        return when(~done[i, j], lambda old: factored(i, j, old), coef[i, j])
-
-    coef = lax.map(complete, jnp.arange(f * a)).reshape(f, a, k, n)
+    coef = lax.map(complete, (rows, weights, centred, coef, done.reshape(f, k, a).all(axis=1)))
     mean_fit = jnp.sum(coef * matmul(share, K)[:, None, None], axis=3)
     return coef, level[:, None] - mean_fit
