@@ -141,10 +141,11 @@ class NystromRidge(Model[NystromRidgeFit]):
         problem = nystrom.Problem(
             kernel, centers, used, *rows, self.alpha, stop, self.fit_intercept
         )
-        f = nystrom.factors(problem, exact=bool(self.std) or m <= _FEW_CENTERS)
+        std = m <= _FEW_CENTERS if self.std is None else bool(self.std)
+        f = nystrom.factors(problem, exact=std or m <= _FEW_CENTERS, smooth=std)
         coef, intercept, info = nystrom.solve(problem, f)
         posterior = None
-        if m <= _FEW_CENTERS if self.std is None else self.std:
+        if std:
             level_variance = self.fit_intercept * self.alpha / jnp.sum(data.w)
             posterior = InducingPosterior(f.L, f.ridge, f.mean, used, self.alpha, level_variance)
         targets = data.y.shape[1:]

@@ -81,7 +81,9 @@ def solve_active(
     x, below = jnp.zeros_like(rhs), 0
     if block is None:
         return iterative(x)
-    for capacity in ladder(256, min(n, _LARGEST_FACTOR), factor=4):
+    # A small rung costs most to compile, and a large one most in memory, so those lie closer.
+    top = min(n, _LARGEST_FACTOR)
+    for capacity in (*ladder(256, min(top, 1024), factor=4)[:-1], *ladder(1024, top)):
         x = when((below < count) & (count <= capacity), partial(factored, capacity), x)
         below = capacity
     return x if below == n else when(count > below, iterative, x)

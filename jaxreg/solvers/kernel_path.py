@@ -16,13 +16,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.linalg import (
     add_diagonal,
-    cho_solve,
     eps_of,
     jittered_cholesky,
     matmul,
     safe_divide,
     weighted_mean,
 )
+from jaxreg.core.panels import Panels
 
 _STEPS_A_CHECK = 10
 
@@ -101,10 +101,11 @@ def _by_inverse(
 
     scale = jnp.sum(jnp.diagonal(K)[index] * root**2) / jnp.sum(root > 0).astype(K.dtype)
     L, jitter, ok = jittered_cholesky(matrix, scale)
-    constant = cho_solve(L, root)
+    panels = Panels.of(L)
+    constant = panels.solve(root[:, None])[:, 0] if fit_intercept else root
 
     def inverse(V: Array) -> Array:
-        x = cho_solve(L, V.T).T
+        x = panels.solve(V.T).T
         level = safe_divide(matmul(x, root), jnp.sum(constant * root))
         return x - fit_intercept * level[:, None] * constant[None]
 

@@ -18,6 +18,7 @@ from jaxreg.core.linalg import (
     safe_divide,
     weighted_mean,
 )
+from jaxreg.core.panels import Panels
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
 from jaxreg.solvers.implicit import Implicit
@@ -105,7 +106,7 @@ def inverse(
 def _solve(p: Problem) -> tuple[Solution, Factor]:
     f = factor(p.kernel, p.X, p.w, p.alpha)
     columns, level = right_sides(p)
-    a, b = combine(p, cho_solve(f.L, columns), jnp.zeros_like(level))
+    a, b = combine(p, Panels.of(f.L).solve(columns), jnp.zeros_like(level))
     return (a, b + level), f
 
 

@@ -5,7 +5,6 @@ solve that, a tile of rows at a time. The preconditioner is the same ridge probl
 alone (Rudi, Carratino and Rosasco 2017), or on all rows, where it is exact.
 """
 
-import functools
 from typing import Any
 
 import equinox as eqx
@@ -17,15 +16,14 @@ from jaxtyping import Array, Bool, Float
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import (
     add_diagonal,
-    cho_solve,
     cholesky,
     eps_of,
     inner_products,
     jittered_cholesky,
     matmul,
-    solve_lower,
     weighted_mean,
 )
+from jaxreg.core.panels import Panels
 from jaxreg.core.rows import Matrix, sum_over_tiles
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
@@ -48,8 +46,8 @@ class Problem(eqx.Module):
         """The sum of `term(w, K - mean, *arrays)` over tiles. An unused centre's column is 0."""
 
         def tile(w: Array, X: Array, *rest: Array) -> Any:
-            K = (self.kernel.tile(X, self.centers) - mean[None]) * self.used[None]
-            return term(w, K, *rest)
+            K = self.kernel.tile(X, self.centers)
+            return term(w, (K - mean[None] if self.fit_intercept else K) * self.used[None], *rest)
 
         width = len(self.centers)
         return sum_over_tiles(tile, self.w, self.X, *arrays, width=width, least_rows=least_rows)
@@ -65,6 +63,20 @@ class Factors(eqx.Module):
     ok: Bool[Array, ""]
 
 
+class _Solving(eqx.Module):
+    """What the solver needs of the factors."""
+
+    L: Panels
+    ridge: Panels
+    mean: Float[Array, " m"]
+    jitter: Float[Array, ""]
+
+
+@eqx.filter_jit
+def _for_solving(f: Factors) -> _Solving:
+    return lax.stop_gradient(_Solving(Panels.of(f.L), Panels.of(f.ridge), f.mean, f.jitter))
+
+
 def _factor(A: Array, least: Array, scale: Array, smooth: bool) -> tuple[Array, Array, Array]:
     """The factor of A + jitter I, that jitter, and success. A `smooth` one has a derivative."""
     fixed, least, scale = lax.stop_gradient((A, least, scale))
@@ -73,15 +85,15 @@ def _factor(A: Array, least: Array, scale: Array, smooth: bool) -> tuple[Array, 
 
 
 @eqx.filter_jit
-def factors(p: Problem, exact: bool) -> Factors:
-    """With `exact`, they take n m² time, describe the posterior, and have a derivative."""
-    p = p if exact else lax.stop_gradient(p)
+def factors(p: Problem, exact: bool, smooth: bool) -> Factors:
+    """`exact` ones take n m² time and describe the posterior. `smooth` ones have a derivative."""
+    p = p if smooth else lax.stop_gradient(p)
     count, total, eps = jnp.sum(p.used, dtype=p.w.dtype), jnp.sum(p.w), eps_of(p.w)
     K = p.kernel.tile(p.centers, p.centers) * p.used[:, None] * p.used[None]
     scale = jnp.sum(jnp.diagonal(K)) / jnp.maximum(count, 1)
     scale = jnp.where(scale > 0, scale, 1)
     K = add_diagonal(K, scale * ~p.used)
-    L, jitter, ok = _factor(K, 4 * eps * jnp.sqrt(count + 1) * scale, scale, exact)
+    L, jitter, ok = _factor(K, 4 * eps * jnp.sqrt(count + 1) * scale, scale, smooth)
     mean = jnp.zeros_like(K[0])
     if p.fit_intercept:
         mean = p.total(matmul, mean) / total
@@ -100,28 +112,28 @@ def factors(p: Problem, exact: bool) -> Factors:
         own = own * jnp.sqrt(total * share)[:, None]
         gram = matmul(own.T, own)
     size = jnp.mean(jnp.diagonal(gram)) + p.alpha
-    ridge, _, also = _factor(add_diagonal(gram, p.alpha), jnp.zeros_like(size), size, exact)
+    ridge, _, also = _factor(add_diagonal(gram, p.alpha), jnp.zeros_like(size), size, smooth)
     return Factors(L, ridge, mean, jitter, ok & also)
 
 
 class _Whitened(conjugate.System):
     problem: Problem
-    factors: Factors
+    factors: _Solving
 
     def times(self, V: Array) -> Array:
         return self._slope(V, jnp.zeros_like(self.problem.Y))
 
     def precondition(self, R: Array) -> Array:
-        return cho_solve(self.factors.ridge, R)
+        return self.factors.ridge.solve(R)
 
     def _slope(self, V: Array, Y: Array) -> Array:
         p, L = self.problem, self.factors.L
-        a = solve_lower(L, V, transposed=True)
+        a = L.backward(V)
 
         def pull(w: Array, K: Array, Y: Array) -> Array:
             return matmul((w[:, None] * (matmul(K, a) - Y)).T, K)
 
-        return solve_lower(L, p.total(pull, self.factors.mean, Y).T) + p.alpha * V
+        return L.forward(p.total(pull, self.factors.mean, Y).T) + p.alpha * V
 
 
 class _Fitting(_Whitened):
@@ -136,17 +148,17 @@ class _Fitting(_Whitened):
 
 Solution = tuple[Float[Array, "m k"], Float[Array, " k"]]
 """The coefficients, and the prediction where the kernel's values are their means."""
-_Given = tuple[Problem, Factors]
+_Given = tuple[Problem, _Solving]
 
 
 @eqx.filter_jit
-def _right_side(p: Problem, f: Factors) -> tuple[Array, Array]:
+def _right_side(p: Problem, f: _Solving) -> tuple[Array, Array]:
     level = weighted_mean(p.Y, p.w) if p.fit_intercept else jnp.zeros_like(p.Y[0])
     pull = p.total(lambda w, K, Y: matmul((w[:, None] * (Y - level[None])).T, K), f.mean, p.Y)
-    return solve_lower(f.L, pull.T), level
+    return f.L.forward(pull.T), level
 
 
-_unwhiten = eqx.filter_jit(functools.partial(solve_lower, transposed=True))
+_unwhiten = eqx.filter_jit(Panels.backward)
 
 
 def _solve(given: _Given) -> tuple[Solution, FitInfo]:
@@ -171,12 +183,12 @@ def _residual(solution: Solution, info: FitInfo, given: _Given) -> Solution:
 
 def _inverse(rhs: Solution, info: FitInfo, given: _Given) -> Solution:
     (slope, level), (p, f) = rhs, given
-    found = conjugate.solve(_Whitened(p, f), solve_lower(f.L, slope), p.stop)[0]
+    found = conjugate.solve(_Whitened(p, f), f.L.forward(slope), p.stop)[0]
     return _unwhiten(f.L, found), level / jnp.sum(p.w) if p.fit_intercept else level
 
 
 def solve(p: Problem, f: Factors) -> tuple[Float[Array, "m k"], Float[Array, " k"], FitInfo]:
     """The coefficients, the intercepts and the status."""
-    f = lax.stop_gradient(f)
-    (a, level), info = Implicit(_solve, _residual, _inverse)((p, f))
-    return a, level - matmul(f.mean, a), info.mark(Status.NOT_POSITIVE_DEFINITE, ~f.ok)
+    solving = _for_solving(f)
+    (a, level), info = Implicit(_solve, _residual, _inverse)((p, solving))
+    return a, level - matmul(solving.mean, a), info.mark(Status.NOT_POSITIVE_DEFINITE, ~f.ok)

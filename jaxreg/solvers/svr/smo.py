@@ -9,12 +9,17 @@ from jaxreg.core.hyper import cast
 from jaxreg.core.info import FitInfo
 from jaxreg.core.linalg import eps_of
 from jaxreg.core.memory import on_cpu
+from jaxreg.core.tracing import when
 from jaxreg.kernels.product import sparse_product
 from jaxreg.solvers.svr import dual, pairs
 from jaxreg.solvers.svr.dual import Problem
+from jaxreg.solvers.svr.momentum import Momentum, leap
 
 _SHARE = 0.1
 """A block is solved to this share of the whole problem's violation."""
+_VISITS, _LEAST_SWEEP = 2, 8
+_CREEPING = 10
+"""The pair steps for each row before which most rows are still finding their bounds."""
 
 
 class State(dual.State):
@@ -24,6 +29,9 @@ class State(dual.State):
     """The rounding error that updates have left in the residuals since they were computed."""
     narrow: Bool[Array, ""]
     """Whether float32 tiles have so far been accurate enough for a float64 problem's updates."""
+    momentum: Momentum
+    blocks: Int[Array, ""]
+    """Since the last leap."""
 
 
 def block_size(n: int) -> int:
@@ -37,7 +45,8 @@ def start(p: Problem, a: Array, n_iter: Array) -> State:
     info = FitInfo.after_step(n_iter, dual.violation(p, a, residual), p.tol, p.max_iter)
     block = jnp.arange(block_size(len(a)), dtype=jnp.int32)
     diagonal, drift = p.kernel.diag(p.X), jnp.zeros_like(p.tol)
-    return State(info, jnp.int32(0), a, residual, block, diagonal, drift, jnp.bool_(True))
+    zero, narrow = jnp.int32(0), jnp.bool_(True)
+    return State(info, zero, a, residual, block, diagonal, drift, narrow, Momentum.at(a), zero)
 
 
 def _choose(p: Problem, state: State) -> Array:
@@ -69,16 +78,24 @@ def step(p: Problem, state: State, capacity: int) -> State:
     whole = len(state.block) == len(state.a)
     block = state.block if whole else _choose(p, state)
     goal = jnp.maximum(_SHARE * state.info.optimality, p.tol / 2)
-    a, block_residual, n_iter = pairs.improve(p, state, block, goal)
+    # In a sweep, each free row is in a few blocks.
+    sweep = _VISITS * jnp.sum(dual.is_free(state.a, p.bound)) // len(block)
+    leaps = (state.blocks >= jnp.maximum(sweep, _LEAST_SWEEP)) & (not whole)
+    leaps &= state.info.n_iter >= _CREEPING * len(state.a)
+    a, block_residual, n_iter = pairs.improve(p, state, block, jnp.where(leaps, jnp.inf, goal))
+    momentum = state.momentum
+    if not whole:
+        a, momentum = when(leaps, lambda _: leap(p, state, state.momentum), (a, momentum))
     change, noise = a - state.a, dual.rounding(a, state.diagonal)
 
     largest = jnp.max(jnp.abs(state.residual) * (p.bound > 0))
     error = jnp.hypot(dual.rounding(change, state.diagonal), eps_of(a) * largest)
-    product, redo = jnp.zeros_like(a), jnp.bool_(True)
+    product, redo, trusted = jnp.zeros_like(a), jnp.bool_(True), state.narrow
     if a.dtype == jnp.float64 and not whole:
         exact = state.residual[block] - block_residual
-        product, narrow = _narrow_product(p, change * state.narrow, block, exact)
-        redo = ~state.narrow | (narrow > 0.01 * goal)
+        product, narrow = _narrow_product(p, change * (trusted & ~leaps), block, exact)
+        trusted &= leaps | (narrow <= 0.01 * goal)
+        redo = ~trusted | leaps
         error = jnp.where(redo, error, narrow)
 
     # Once the updates' rounding could matter beside what is left to do, compute afresh.
@@ -89,6 +106,7 @@ def step(p: Problem, state: State, capacity: int) -> State:
     drift = jnp.where(afresh, 0, drift)
 
     gap = dual.violation(p, a, residual) + jnp.where(drift > 4 * noise, 2 * drift, 0)
-    stalled = (gap <= noise) | (~jnp.any(change != 0) & ~afresh)
+    stalled = (gap <= noise) | (~jnp.any(change != 0) & ~afresh & ~leaps)
     info = FitInfo.after_step(n_iter, gap, p.tol, p.max_iter, stalled)
-    return State(info, state.size, a, residual, block, state.diagonal, drift, ~redo)
+    rest = drift, trusted, momentum, (state.blocks + 1) * ~leaps
+    return State(info, state.size, a, residual, block, state.diagonal, *rest)
