@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 import jaxreg
-from benchmarks.data import linear
+from benchmarks.data import TEST_ROWS, linear, split
 from benchmarks.spec import Case, Data, Entrant, gpu_case, ours
 
-GAP = 1e-6
+GAP, SPARSE_COLUMNS = 1e-6, 100_000
 
 
 def sklearn_ridge(X: Any, y: Any) -> Any:
@@ -68,6 +68,31 @@ def lasso_case(divisor: int, skglm_tol: float) -> Case:
     )
 
 
+def on_sparse(model: Any) -> Entrant:
+    """The benchmark's X holds 20 column numbers a row, and those columns are 1."""
+
+    def matrix(X: Any) -> Any:
+        from scipy import sparse
+
+        cells = np.ones(X.size), X.astype(int).ravel(), np.arange(len(X) + 1) * X.shape[1]
+        return sparse.csr_array(cells, (len(X), SPARSE_COLUMNS))
+
+    return Entrant("jaxreg", model.fit, lambda fit, X: fit.predict(matrix(X)), prepare=matrix)
+
+
+def indicators(rows: int) -> Data:
+    """Counts that depend on 1,000 of the columns."""
+    rng = np.random.default_rng(0)
+    X = rng.integers(SPARSE_COLUMNS, size=(rows + TEST_ROWS, 20))
+    coef = np.pad(0.5 * rng.normal(size=1000), (0, SPARSE_COLUMNS - 1000))
+    return split(X.astype(float), rng.poisson(np.exp(1 + coef[X].sum(axis=1))).astype(float))
+
+
+SPARSE = {
+    "ridge": jaxreg.Ridge(100.0),
+    "lasso": jaxreg.Lasso(2e-4),
+    "glm": jaxreg.GLM("poisson", alpha=2e-4, l1_ratio=0.5),
+}
 TALL = functools.partial(linear, features=50, true_features=50)
 RIDGE = (
     ours(jaxreg.Ridge().fit),
@@ -78,5 +103,15 @@ CASES = [
     Case("ridge", "50 features", TALL, 500_000, RIDGE, smaller_rows=(50_000, 5000, 500)),
     lasso_case(20, skglm_tol=1e-6),
     lasso_case(100, skglm_tol=1e-6),
+    *(
+        Case(
+            f"sparse-{name}",
+            "100,000 columns, 20 entries a row",
+            indicators,
+            100_000,
+            (on_sparse(model),),
+        )
+        for name, model in SPARSE.items()
+    ),
     gpu_case("ridge", "50 features", TALL, (1_000_000, 30_000, 1000), *RIDGE),
 ]
