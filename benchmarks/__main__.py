@@ -25,7 +25,7 @@ from benchmarks.gpu import UNCACHED, log
 from benchmarks.measure import Trial
 from benchmarks.spec import Case, Entrant, all_cases
 
-RECORDED = ("name", "work", "dtype", "metric", "slack", "target_seconds")
+RECORDED = ("name", "work", "dtype", "metric", "slack", "target_seconds", "rows")
 
 
 def machine(device: str) -> str:

@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.measure import Trial
 from benchmarks.spec import Case, Entrant, all_cases
 
-SECONDS = 450
+SECONDS, SECONDS_A_TURN = 460, 110
 UNCACHED = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 _REFERENCE = "float64"
 
@@ -120,19 +120,20 @@ def _wave(cases: list[Case], device: str, quick: bool, deadline: float) -> dict[
                 workers.remove(worker)
                 worker.stop()
 
-        def turn(worker: _Worker) -> tuple[int, bool, bool]:
+        def turn(worker: _Worker) -> tuple[int, int, bool]:
             lane = 1 if worker.entrant.one_core else 0 if worker.on_card else 2
-            return lane, lane == 0 and worker.case.large, not worker.entrant.target
+            return lane, worker.case.rows * (lane == 0 and worker.case.large), not worker.entrant.target
 
         # A peer that uses one core runs beside the card's turns, which leave most cores idle.
         early = [w for w in workers if w.entrant.one_core and device == "gpu"]
+        limit = SECONDS_A_TURN if device == "gpu" else float("inf")
         for worker in early:
             worker.go()
         for worker in sorted(workers, key=turn):
             if worker not in early:
                 worker.go()
             started = time.monotonic()
-            figures[worker.case.name][worker.entrant.name] = worker.collect(deadline)
+            figures[worker.case.name][worker.entrant.name] = worker.collect(min(deadline, started + limit))
             log(f"{worker.case.name}: {worker.entrant.name}, {time.monotonic() - started:.0f} s")
     return figures
 

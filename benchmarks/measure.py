@@ -77,8 +77,8 @@ class Trial:
     def finish(self, most_runs: int = MOST_RUNS, enough: float = ENOUGH_SECONDS) -> dict[str, Any]:
         """Seconds for the transfer, the first fit, a warm fit and prediction; score and memory."""
         fits = [self.figures["first"]]
-        # Beside so long a fit, a peer has no start-up cost worth a second run.
-        if self.entrant.uses_jax or fits[0] < 45:
+        # Beside so long a fit, a peer has no start-up cost worth a second run, and a card no time.
+        if fits[0] < 45 or (self.entrant.uses_jax and self.device.platform == "cpu"):
             with self._settings():
                 fits = _warm(self._fit, most_runs, enough)
         return self.figures | {"fit": statistics.median(fits), "runs": len(fits)}

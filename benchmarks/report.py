@@ -63,7 +63,8 @@ def tables(results: list[Result]) -> str:
         def work(size: Result, case: Result = case) -> str:
             return f"{size['rows']:,} rows, {case['dtype']}; {case['work']}"
 
-        if (goal := case.get("target_seconds")) and "sizes" in ours:
+        timed = [size["rows"] for size in ours.get("sizes", ())]
+        if (goal := case.get("target_seconds")) and case["rows"] in timed:
             r = ours["sizes"][0]
             absolute.append([name, work(r), f"**{r['fit']:.3g} s**", f"{goal:g} s"])
         for entrant in case["entrants"]:

@@ -1,7 +1,7 @@
 """Count the times that each GPU case would wait for the host: `python -m benchmarks.syncs`.
 
 A GPU must send the host the test of every loop of unknown length, and of every branch. This runs
-the GPU's code on the CPU, at each case's second size, with a counter in each of those.
+the GPU's code on the CPU, at each case's size nearest 5,000 rows, with a counter in each of those.
 """
 
 import collections
@@ -69,8 +69,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print("| case | rows | heavy steps | waits | waits a step |\n| --- | --- | --- | --- | --- |")
     for case in all_cases().values():
-        if case.suite == "gpu" and case.smaller_rows:
-            rows = case.smaller_rows[0]
+        if case.suite == "gpu":
+            rows = min(case.smaller_rows, key=lambda rows: abs(np.log(rows / 5000)))
             steps, syncs = count(case, rows)
             print(
                 f"| {case.name} | {rows:,} | {steps:,} | {syncs:,} | {syncs / steps:.0f} |",

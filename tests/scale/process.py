@@ -4,6 +4,7 @@ import sys
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 import jaxreg
 from tests.support import table
@@ -34,4 +35,8 @@ if __name__ == "__main__":
     own = slice(0, 15) if number == "0" else slice(15, None)
     rows = jaxreg.shard(*(a[own] for a in DATA))
     mesh = jax.sharding.Mesh(jax.devices(), ("devices",))
-    np.save(f"{folder}/{number}.npy", results(*rows, mesh=mesh))
+    with jaxreg.checkpoint(f"{folder}/checkpoint", every=0):
+        results(*rows, mesh=mesh)
+    multihost_utils.sync_global_devices("written")
+    with jaxreg.checkpoint(f"{folder}/checkpoint"):
+        np.save(f"{folder}/{number}.npy", results(*rows, mesh=mesh))
