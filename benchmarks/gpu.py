@@ -122,7 +122,11 @@ def _wave(cases: list[Case], device: str, quick: bool, deadline: float) -> dict[
 
         def turn(worker: _Worker) -> tuple[int, int, bool]:
             lane = 1 if worker.entrant.one_core else 0 if worker.on_card else 2
-            return lane, worker.case.rows * (lane == 0 and worker.case.large), not worker.entrant.target
+            return (
+                lane,
+                worker.case.rows * (lane == 0 and worker.case.large),
+                not worker.entrant.target,
+            )
 
         # A peer that uses one core runs beside the card's turns, which leave most cores idle.
         early = [w for w in workers if w.entrant.one_core and device == "gpu"]
@@ -133,7 +137,9 @@ def _wave(cases: list[Case], device: str, quick: bool, deadline: float) -> dict[
             if worker not in early:
                 worker.go()
             started = time.monotonic()
-            figures[worker.case.name][worker.entrant.name] = worker.collect(min(deadline, started + limit))
+            figures[worker.case.name][worker.entrant.name] = worker.collect(
+                min(deadline, started + limit)
+            )
             log(f"{worker.case.name}: {worker.entrant.name}, {time.monotonic() - started:.0f} s")
     return figures
 

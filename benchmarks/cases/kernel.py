@@ -48,7 +48,7 @@ def within_budget(X: Any, y: Any) -> Any:
         return jaxreg.KernelRidge(jaxreg.kernels.RBF(2.0), 0.1).fit(X, y)
 
 
-def nystrom(centers: int) -> tuple[Entrant, Entrant]:
+def nystrom(centers: int) -> tuple[Entrant, ...]:
     gamma, alpha = 1 / 8, 0.1
 
     def sklearn(X: Any, y: Any) -> Any:
@@ -60,7 +60,11 @@ def nystrom(centers: int) -> tuple[Entrant, Entrant]:
         return make_pipeline(features, Ridge(alpha, fit_intercept=False)).fit(X, y)
 
     model = jaxreg.NystromRidge(jaxreg.kernels.RBF((2 * gamma) ** -0.5), alpha, centers)
-    return ours(model.fit), Entrant("scikit-learn", sklearn, requires="sklearn", target=7)
+    return (
+        ours(model.fit),
+        Entrant("scikit-learn", sklearn, requires="sklearn", target=7),
+        Entrant("jaxreg, tol 0.01", jaxreg.replace(model, {"tol": 0.01}).fit, uses_jax=True),
+    )
 
 
 def points(rows: int) -> Data:

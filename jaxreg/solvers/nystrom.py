@@ -42,7 +42,7 @@ class Problem(eqx.Module):
     stop: conjugate.Stopping
     fit_intercept: bool = eqx.field(static=True)
 
-    def total(self, term: Any, mean: Array, *arrays: Array, least_rows: int = 256) -> Any:
+    def total(self, term: Any, mean: Array, *arrays: Array, least_rows: int = 512) -> Any:
         """The sum of `term(w, K - mean, *arrays)` over tiles. An unused centre's column is 0."""
 
         def tile(w: Array, X: Array, *rest: Array) -> Any:

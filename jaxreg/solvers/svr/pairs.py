@@ -11,7 +11,6 @@ from jaxreg.solvers.svr import dual
 from jaxreg.solvers.svr.dual import Problem
 
 _STEPS_A_ROW = 8
-_UNROLL = 1
 
 
 class _Block(eqx.Module):
@@ -113,8 +112,7 @@ def improve(p: Problem, state: dual.State, rows: Array, goal: Array) -> tuple[Ar
     stride = 1 if on_cpu() else 64
 
     def steps(s: _Progress) -> _Progress:
-        unroll = min(stride, _UNROLL)
-        return lax.fori_loop(0, stride, lambda _, s: _pair_step(p, block, s), s, unroll=unroll)
+        return lax.fori_loop(0, stride, lambda _, s: _pair_step(p, block, s), s)
 
     slack = dual.slack(p, state.a)
     s = _Progress(state.a[rows], state.residual[rows], slack, jnp.bool_(True), state.info.n_iter)
