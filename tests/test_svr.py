@@ -1,5 +1,7 @@
 """epsilon-SVR and nu-SVR, by SMO and by Newton."""
 
+import types
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxreg
+from jaxreg.core import memory
 from jaxreg.kernels import RBF, Polynomial
 from tests.support import D, N, padded, table
 
@@ -141,3 +144,23 @@ def test_limits_of_steps_and_time_and_progress():
     with jaxreg.monitor(progress=seen.append):
         fitted = jaxreg.SVR(RBF(2.0)).fit(X, y)
     assert seen[0].running and seen[-1].n_iter == fitted.info.n_iter
+
+
+@pytest.mark.parametrize(
+    "model",
+    [kind(RBF(1.0), 30.0, solver="smo") for kind in (jaxreg.SVR, jaxreg.NuSVR)],
+    ids=["svr", "nu"],
+)
+def test_leaps_between_sweeps_stay_feasible(model):
+    X, y, w = table(n=1200)
+    fitted = model.fit(X, y, w)
+    assert fitted.info.n_iter > 15 * len(y)  # long enough to leap
+    assert worst_violation(fitted, rbf_kernel(X, gamma=0.5), y, model.C * w) < 1e-3 * y.std()
+
+
+def test_the_steps_that_a_gpu_takes_reach_the_optimum(monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    monkeypatch.setattr(memory, "device", lambda: card)
+    X, y, w = table(n=37, d=6)  # a shape of its own, so that no code for a CPU is reused
+    fitted = jaxreg.NuSVR(RBF(2.0), 100.0, tol=1e-8).fit(X, y, w)
+    assert worst_violation(fitted, rbf_kernel(X, gamma=1 / 8), y, 100 * w) < 1e-8
