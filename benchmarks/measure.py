@@ -47,6 +47,8 @@ class Trial:
         self, case: Case, entrant: Entrant, rows: int, platform: str, dtype: str | None = None
     ) -> None:
         self.case, self.entrant, self.dtype = case, entrant, dtype or case.dtype
+        if entrant.requires and rows > case.quick_rows:
+            Trial(case, entrant, case.quick_rows, platform)  # so that no fit includes its imports
         data = case.data(rows)
         self.data = Data(*(np.ascontiguousarray(a, self.dtype) for a in data[:3]), data.y_test)
         self.device = jax.devices("cpu" if entrant.on_cpu or not entrant.uses_jax else platform)[0]
