@@ -1,10 +1,11 @@
-"""Count the times that each GPU case would wait for the host: `python -m benchmarks.syncs`.
+"""Count the times that a GPU would wait for the host: `python -m benchmarks.syncs [CASE...]`.
 
 A GPU must send the host the test of every loop of unknown length, and of every branch. This runs
 the GPU's code on the CPU, at each case's size nearest 5,000 rows, with a counter in each of those.
 """
 
 import collections
+import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -69,7 +70,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     print("| case | rows | heavy steps | waits | waits a step |\n| --- | --- | --- | --- | --- |")
     for case in all_cases().values():
-        if case.suite == "gpu":
+        if case.suite == "gpu" and case.name in (sys.argv[1:] or [case.name]):
             rows = min(case.smaller_rows, key=lambda rows: abs(np.log(rows / 5000)))
             steps, syncs = count(case, rows)
             print(

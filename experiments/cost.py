@@ -46,5 +46,7 @@ def run(quick: bool, figure: Figure) -> Tables:
             row = {"model": name, "device": label, "largest size": f"{axis} = {sizes[-1]:,}"}
             rows.append(row | {"seconds": times[-1], "exponent": exponent})
         ax.set(title=name, xlabel=axis, ylabel="seconds")
+        ax.set_xticks(sizes, map(str, sizes))
+        ax.minorticks_off()
         ax.legend()
     return [rows]

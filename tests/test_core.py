@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxreg
-from jaxreg.core import linalg
+from jaxreg.core import linalg, tracing
 from jaxreg.core.hyper import replace
 from jaxreg.solvers import active_set
 from tests.support import table
@@ -117,3 +117,9 @@ def test_a_large_matrix_vector_product_keeps_full_precision_on_a_gpu():
     shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in ((512, 512), (512,))]
     lowered = jax.export.export(jax.jit(linalg.matmul), platforms=["cuda"])(*shapes).mlir_module()
     assert lowered.count("stablehlo.dot_general") == lowered.count("[HIGHEST, HIGHEST]") == 1
+
+
+def test_a_gpus_blocks_of_steps_stop_where_a_plain_loop_does(monkeypatch):
+    monkeypatch.setattr(tracing, "on_cpu", lambda: False)
+    count = jax.vmap(lambda end: tracing.while_in_blocks(lambda i: i < end, lambda i: i + 1, 0))
+    assert count(np.array([0, 1, 64, 150])).tolist() == [0, 1, 64, 150]

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import add_diagonal, cho_solve, cholesky, eps_of, matmul
-from jaxreg.core.tracing import select, when
+from jaxreg.core.tracing import select, when, while_in_blocks
 from jaxreg.solvers import driver
 from jaxreg.solvers.rvr import evidence
 from jaxreg.solvers.rvr.evidence import Change, Factored, Posterior, Tableau
@@ -127,7 +127,7 @@ def _ascend(
         tableau = change.apply(tableau)
         return left - 1, tableau, total + gain, *choose(tableau)[:3]
 
-    end: Any = lax.while_loop(going, step, (steps, start, jnp.zeros_like(p.tol), *first))
+    end: Any = while_in_blocks(going, step, (steps, start, jnp.zeros_like(p.tol), *first))
     return end[1], end[2], optimality, wanted
 
 
