@@ -118,7 +118,7 @@ def objective(p: Problem, state: State) -> Array:
 def bisect(falling: Callable[[Array], Array], low: Array, high: Array, steps: int) -> Array:
     """Where each entry of a non-increasing function crosses 0, to within `steps` halvings.
 
-    A GPU tries 15 points in the time of one, and so takes four halvings at once.
+    On a GPU it tries 15 points at once, which is four halvings for one round of kernel launches.
     """
     bits = 1 if on_cpu() else 4
     shares = jnp.arange(1, 2**bits, dtype=low.dtype) / 2**bits
