@@ -1,24 +1,29 @@
 """The GPU run, whose time would mostly go to compilation if its entrants took turns at that too.
 
 So each entrant has a process, and all compile at once. jaxreg's smallest fit of each case is then
-checked against float64 on the CPU. Only then do the entrants take turns to be timed.
+checked against float64 on the CPU. Only then do the entrants take turns to be timed. One that is
+still compiling when the turns begin is paused until its own.
 """
 
 import contextlib
+import dataclasses
+import functools
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.measure import Trial
 from benchmarks.spec import Case, Entrant, all_cases
 
-SECONDS, SECONDS_A_TURN = 460, 110
+SECONDS, SECONDS_TO_COMPILE, SECONDS_A_TURN = 460, 170, 110
 UNCACHED = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 _REFERENCE = "float64"
 
@@ -28,7 +33,7 @@ def log(message: str) -> None:
 
 
 class _Worker:
-    """A process that says "ready" with a score, waits for its turn, and then reports each size."""
+    """A process that reports a score, then that it is ready, and in its turn each size."""
 
     def __init__(self, case: Case, entrant: Entrant, platform: str, sizes: list[int]) -> None:
         self.case, self.entrant, self.sizes = case, entrant, sizes
@@ -44,6 +49,7 @@ class _Worker:
             env=environment,
             bufsize=0,
         )
+        self.heard: list[Any] = []
         self.messages: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -53,27 +59,36 @@ class _Worker:
                 self.messages.put(json.loads(line))
         self.messages.put(None)
 
-    def receive(self, deadline: float) -> Any:
-        """The next message, or None if the process has ended or the time is up."""
+    def hear(self, count: int, deadline: float) -> bool:
+        """Wait until it has sent that many messages, has ended, or is out of time."""
         with contextlib.suppress(queue.Empty):
-            left = deadline - time.monotonic()
-            if message := self.messages.get(timeout=min(max(left, 0), threading.TIMEOUT_MAX)):
-                return message
-            self.process.wait()
-            self.messages.put(None)
-        return None
+            while len(self.heard) < count:
+                left = min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX)
+                if (message := self.messages.get(timeout=left)) is None:
+                    self.process.wait()
+                    self.messages.put(None)
+                    break
+                self.heard.append(message)
+        return len(self.heard) >= count
+
+    def score(self, deadline: float) -> float | None:
+        self.process.send_signal(signal.SIGCONT)
+        return self.heard[0]["score"] if self.hear(1, deadline) else None
 
     def go(self) -> None:
+        self.process.send_signal(signal.SIGCONT)
         with contextlib.suppress(BrokenPipeError):
             self.process.stdin.write(b"\n")
 
     def collect(self, deadline: float) -> dict[str, Any]:
-        sizes = [m for _ in self.sizes if (m := self.receive(deadline))][::-1]
-        status = self.process.poll()
+        self.hear(2 + len(self.sizes), deadline)
+        sizes, status = self.heard[2:][::-1], self.process.poll()
         self.stop()
-        if status:
-            return {"skipped": f"failed with status {status}", "failed": True}
-        return {"sizes": sizes} if sizes else {"skipped": "out of time; run this case by name"}
+        figures: dict[str, Any] = {"sizes": sizes} if sizes else {}
+        if len(sizes) < len(self.sizes):
+            cause = f"failed with status {status}" if status else "out of time"
+            figures |= {"skipped": f"{cause} at {self.sizes[len(sizes)]:,} rows"}
+        return figures | ({"failed": True} if status else {})
 
     def stop(self) -> None:
         self.process.kill()
@@ -85,18 +100,31 @@ def _sizes(case: Case, entrant: Entrant, quick: bool) -> list[int]:
     return [rows for rows in sizes if rows <= (entrant.most_rows or rows)]
 
 
-def _fault(case: Case, found: Any, wanted: Any) -> str | None:
-    if not (found and wanted):
+def _fault(case: Case, found: float, wanted: float | None) -> str | None:
+    if wanted is None:
         return "failed: the check against float64 did not finish"
-    found, wanted = found["ready"], wanted["ready"]
     if not abs(found - wanted) <= max(case.slack, 0.01) * abs(wanted):
         return f"failed: {case.metric} is {found:.6g}, but {wanted:.6g} in float64 on the CPU"
     return None
 
 
+def _turn(worker: _Worker, reference: _Worker | None, deadline: float) -> dict[str, Any]:
+    """The worker's figures, if its score agrees with its reference's."""
+    if reference and (found := worker.score(deadline)) is not None:
+        fault = _fault(worker.case, found, reference.score(deadline))
+        reference.stop()
+        log(f"{worker.case.name}: {fault or 'agrees with float64 on the CPU'}")
+        if fault:
+            worker.stop()
+            return {"skipped": fault, "failed": True}
+    worker.go()
+    return worker.collect(deadline)
+
+
 def _wave(cases: list[Case], device: str, quick: bool, deadline: float) -> dict[str, dict]:
     figures: dict[str, dict] = {case.name: {} for case in cases}
-    with contextlib.ExitStack() as stack:
+    began, limited = time.monotonic(), device == "gpu"
+    with ThreadPoolExecutor(1) as beside, contextlib.ExitStack() as stack:
 
         def start(case: Case, entrant: Entrant, platform: str, sizes: list[int]) -> _Worker:
             stack.callback((worker := _Worker(case, entrant, platform, sizes)).stop)
@@ -109,38 +137,34 @@ def _wave(cases: list[Case], device: str, quick: bool, deadline: float) -> dict[
             if (sizes := _sizes(case, entrant, quick))
         ]
         ours = [w for w in workers if w.entrant is w.case.entrants[0]]
-        references = [start(w.case, w.entrant, _REFERENCE, w.sizes[:1]) for w in ours]
-        ready = {worker: worker.receive(deadline) for worker in workers + references}
-        for worker, reference in zip(ours, references, strict=True):
-            reference.stop()
-            fault = _fault(worker.case, ready[worker], ready[reference])
-            log(f"{worker.case.name}: {fault or 'agrees with float64 on the CPU'}")
-            if fault:
-                figures[worker.case.name][worker.entrant.name] = {"skipped": fault, "failed": True}
-                workers.remove(worker)
-                worker.stop()
+        references = {w: start(w.case, w.entrant, _REFERENCE, w.sizes[:1]) for w in ours}
+        for worker in [*workers, *references.values()]:
+            if not worker.hear(2, began + SECONDS_TO_COMPILE if limited else deadline):
+                worker.process.send_signal(signal.SIGSTOP)
 
-        def turn(worker: _Worker) -> tuple[int, int, bool]:
-            lane = 1 if worker.entrant.one_core else 0 if worker.on_card else 2
-            return (
-                lane,
-                worker.case.rows * (lane == 0 and worker.case.large),
-                not worker.entrant.target,
-            )
+        def take_turns(lane: list[_Worker]) -> None:
+            for w in lane:
+                started = time.monotonic()
+                end = deadline
+                if limited and not w.entrant.one_core:
+                    end = min(deadline, started + SECONDS_A_TURN)
+                found = figures[w.case.name][w.entrant.name] = _turn(w, references.get(w), end)
+                times = ", ".join(f"{size['fit']:.3g} s" for size in found.get("sizes", ()))
+                log(f"[{time.monotonic() - began:.0f} s] {w.case.name}: {w.entrant.name}, {times}")
 
-        # A peer that uses one core runs beside the card's turns, which leave most cores idle.
-        early = [w for w in workers if w.entrant.one_core and device == "gpu"]
-        limit = SECONDS_A_TURN if device == "gpu" else float("inf")
-        for worker in early:
-            worker.go()
-        for worker in sorted(workers, key=turn):
-            if worker not in early:
+        # A peer that uses one core runs beside the card's turns, which leave most cores idle. So
+        # do the other turns on the CPU, once the card has only its longest fits left.
+        workers.sort(key=lambda w: (w.entrant.one_core, w.case.rows * w.case.large))
+        longest = [w for w in workers if w.on_card and w.case.large and w.case.target_seconds]
+        for worker in workers:
+            if worker.entrant.one_core and limited:
                 worker.go()
-            started = time.monotonic()
-            figures[worker.case.name][worker.entrant.name] = worker.collect(
-                min(deadline, started + limit)
-            )
-            log(f"{worker.case.name}: {worker.entrant.name}, {time.monotonic() - started:.0f} s")
+        take_turns([w for w in workers if w.on_card and w not in longest])
+        on_cpu = [w for w in workers if not w.on_card]
+        on_cpu.sort(key=lambda w: (w.entrant.one_core, not w.entrant.target))
+        last = beside.submit(take_turns, longest)
+        take_turns(on_cpu)
+        last.result()
     return figures
 
 
@@ -161,8 +185,12 @@ def _work(name: str, index: str, platform: str, *rows: str) -> None:
     # A fit that needs much of the card, or all the cores, waits for its turn.
     waits = case.large or not entrant.uses_card
     early = sizes[:-1] if waits and len(sizes) > 1 else sizes
-    trials = {n: Trial(case, entrant, n, *where) for n in early}
-    print(json.dumps({"ready": trials[sizes[0]].figures["score"]}), flush=True)
+    case = dataclasses.replace(case, data=functools.lru_cache(2)(case.data))
+    trials = {sizes[0]: Trial(case, entrant, sizes[0], *where)}
+    print(json.dumps({"score": trials[sizes[0]].figures["score"]}), flush=True)
+    trials |= {n: Trial(case, entrant, n, *where) for n in early[1:]}
+    case.data(sizes[-1])
+    print(json.dumps({"ready": True}), flush=True)
     if sys.stdin.readline():
         for n in sizes:
             trial = trials.pop(n, None) or Trial(case, entrant, n, *where)

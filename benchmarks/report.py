@@ -70,6 +70,7 @@ def tables(results: list[Result]) -> str:
         for entrant in case["entrants"]:
             if "skipped" in entrant:
                 details.append([name, entrant["name"], "", entrant["skipped"], *[""] * 6])
+            if "sizes" not in entrant:
                 continue
             r = entrant["sizes"][0]
             label = [name, entrant["name"], f"{r['rows']:,}", f"{case['metric']} {r['score']:.6g}"]

@@ -2,10 +2,12 @@
 
 A GPU must send the host the test of every loop of unknown length, and of every branch. This runs
 the GPU's code on the CPU, at each case's size nearest 5,000 rows, with a counter in each of those.
+Where there is a card, `--time` measures one wait on it instead.
 """
 
 import collections
 import sys
+import timeit
 import types
 import warnings
 from collections.abc import Callable
@@ -13,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -66,7 +69,22 @@ def count(case: Case, rows: int) -> tuple[int, int]:
     return max(_counts["steps"], 1), _counts["syncs"]
 
 
+def seconds_a_step(known_length: bool, steps: int = 5000) -> float:
+    """The time of one step of a loop that does next to nothing."""
+
+    @jax.jit
+    def loop(count: Any, x: Any) -> Any:
+        return lax.fori_loop(0, steps if known_length else count, lambda _, x: jnp.cos(x), x)
+
+    runs = timeit.repeat(lambda: loop(steps, np.ones(64)).block_until_ready(), number=1, repeat=4)
+    return min(runs) / steps
+
+
 def main() -> None:
+    if sys.argv[1:] == ["--time"]:
+        waiting, free = (1e6 * seconds_a_step(known) for known in (False, True))
+        print(f"{jax.devices()[0].device_kind}: {waiting:.3g} µs with a wait, {free:.3g} without")
+        return
     warnings.simplefilter("ignore")
     print("| case | rows | heavy steps | waits | waits a step |\n| --- | --- | --- | --- | --- |")
     for case in all_cases().values():

@@ -121,5 +121,5 @@ def test_a_large_matrix_vector_product_keeps_full_precision_on_a_gpu():
 
 def test_a_gpus_blocks_of_steps_stop_where_a_plain_loop_does(monkeypatch):
     monkeypatch.setattr(tracing, "on_cpu", lambda: False)
-    count = jax.vmap(lambda end: tracing.while_in_blocks(lambda i: i < end, lambda i: i + 1, 0))
+    count = jax.vmap(lambda end: tracing.while_in_blocks(lambda i: i < end, lambda i: i + 1, 0, 64))
     assert count(np.array([0, 1, 64, 150])).tolist() == [0, 1, 64, 150]

@@ -86,7 +86,7 @@ def centred_product(
 ) -> Float[Array, " n"]:
     """(X - centre) v. Where `late` holds, it centres after the product.
 
-    That is two or three times as fast, but needs digits to spare.
+    On a CPU that is two or three times as fast, but it needs digits to spare.
     """
 
     def after() -> Array:
@@ -97,7 +97,7 @@ def centred_product(
 
     if isinstance(X, Sparse):
         return after()
-    return before() if late is None else lax.cond(late, after, before)
+    return before() if late is None or not on_cpu() else lax.cond(late, after, before)
 
 
 def centred_sums(
@@ -110,7 +110,7 @@ def centred_sums(
     def before() -> Array:
         return sum_rows(lambda u, X: jnp.sum(_centred(X, centre, u) * u[:, None], axis=0), u, X)
 
-    if late is None:
+    if late is None or not on_cpu():
         return before()
     return lax.cond(late, lambda: matmul(u, X) - centre * jnp.sum(u), before)
 

@@ -11,7 +11,6 @@ from jaxtyping import Array, Bool, Int
 from jaxreg.core.memory import on_cpu
 
 T = TypeVar("T")
-_STEPS_A_TEST = 64
 
 
 def is_traced(value: Any) -> bool:
@@ -31,13 +30,13 @@ def when(needed: Bool[Array, ""], update: Callable[[T], T], value: T) -> T:
     return lax.while_loop(lambda carry: carry[0], body, (needed, value))[1]
 
 
-def while_in_blocks(going: Callable[[T], Array], step: Callable[[T], T], start: T) -> T:
+def while_in_blocks(going: Callable[[T], Array], step: Callable[[T], T], start: T, size: int) -> T:
     """`lax.while_loop` for light steps. A GPU waits for the host at each test, so tests seldom."""
     if on_cpu():
         return lax.while_loop(going, step, start)
 
     def block(carry: T) -> T:
-        return lax.fori_loop(0, _STEPS_A_TEST, lambda _, c: select(going(c), step(c), c), carry)
+        return lax.fori_loop(0, size, lambda _, c: select(going(c), step(c), c), carry)
 
     return lax.while_loop(going, block, start)
 

@@ -62,11 +62,14 @@ def tiled_product(
 
 
 def sparse_product(
-    kernel: HasTiles, X: Float[Array, "n d"], v: Float[Array, " n"]
+    kernel: HasTiles, X: Float[Array, "n d"], v: Float[Array, " n"], expected: int = 0
 ) -> Float[Array, " n"]:
-    """K(X, X) @ v, in time proportional to the non-zeros of v. Not for reverse-mode derivatives."""
+    """K(X, X) @ v, in time proportional to the non-zeros of v. Not for reverse-mode derivatives.
+
+    A GPU waits for the host after each chunk of them, so there a chunk holds the `expected` number.
+    """
     n = len(X)
-    width = min(n, 256 if on_cpu() else 1024)
+    width = min(n, 256 if on_cpu() else max(expected, 1024))
     columns = first_indices(v != 0, n + width)
 
     def add(chunk: Array, total: Array) -> Array:

@@ -137,6 +137,7 @@ class TrainedModel(Model[F]):
             int(self.max_iter),
             self.patience,
             1e-4 if self.tol is None else self.tol,
+            float(self.validation_share),
         )
         problem = backprop.Problem(
             predict, width, fixed, data.X, data.y, data.w, split, settings, key

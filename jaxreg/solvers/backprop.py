@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import safe_divide
+from jaxreg.core.memory import on_cpu
 from jaxreg.core.rows import sum_over_tiles
-from jaxreg.core.tracing import first_indices, select
+from jaxreg.core.tracing import first_indices, select, while_in_blocks
 from jaxreg.solvers import driver
 from jaxreg.solvers.sampling import group_rows, uniform
 
@@ -73,6 +74,7 @@ class Settings(eqx.Module):
     max_iter: int = eqx.field(static=True)
     patience: int | None = eqx.field(static=True)
     tol: float = eqx.field(static=True)
+    validation_share: float = eqx.field(static=True)
 
 
 class Problem(eqx.Module):
@@ -126,7 +128,8 @@ def _mass(p: Problem, subset: Subset) -> Array:
 
 
 def _loss(p: Problem, parameters: Any, subset: Subset) -> Array:
-    size = min(len(p.w), max(p.settings.batch_size, 512), 16384)
+    n = len(p.w)
+    size = min(n, max(p.settings.batch_size, 512), 16384) if on_cpu() else -(-n // 8)
 
     def add(chunk: Array, total: Array) -> Array:
         at = chunk * size + jnp.arange(size, dtype=jnp.int32)
@@ -147,8 +150,8 @@ def _epoch(p: Problem, state: State) -> tuple[Any, Any, Array]:
     key = jax.random.fold_in(p.key, state.info.n_iter)
     starts = jax.random.randint(key, (size,), 0, steps, jnp.int32)
 
-    def descend(step: Array, carry: tuple[Any, Any, Array]) -> tuple[Any, Any, Array]:
-        parameters, memory, total = carry
+    def descend(carry: tuple[Array, Any, Any, Array]) -> tuple[Array, Any, Any, Array]:
+        step, parameters, memory, total = carry
         at = jnp.arange(size, dtype=jnp.int32) * steps + (starts + step) % steps
         rows = training.rows.at[at].get(mode="clip")
 
@@ -159,10 +162,11 @@ def _epoch(p: Problem, state: State) -> tuple[Any, Any, Array]:
         updates, memory = optimizer.update(
             grad, memory, parameters, value=value, grad=grad, value_fn=loss
         )
-        return optax.apply_updates(parameters, updates), memory, total + value
+        return step + 1, optax.apply_updates(parameters, updates), memory, total + value
 
-    start = (state.parameters, state.memory, jnp.zeros_like(mass))
-    parameters, memory, total = lax.fori_loop(jnp.int32(0), steps, descend, start)
+    start = (jnp.int32(0), state.parameters, state.memory, jnp.zeros_like(mass))
+    block = int((1 - p.settings.validation_share) * len(p.w)) // (3 * size) + 1
+    _, parameters, memory, total = while_in_blocks(lambda c: c[0] < steps, descend, start, block)
     return parameters, memory, safe_divide(total, steps)
 
 

@@ -2,12 +2,15 @@
 
 With L Lᵀ = K_mm + jitter I, it is ridge regression on the features L⁻¹ k(x). Conjugate gradients
 solve that, a tile of rows at a time. The preconditioner is the same ridge problem on the centres
-alone (Rudi, Carratino and Rosasco 2017), or on all rows, where it is exact.
+alone (Rudi, Carratino and Rosasco 2017), on those and a sample of a long table, or on all rows,
+where it is exact.
 """
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
@@ -29,6 +32,11 @@ from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
 from jaxreg.solvers import conjugate
 from jaxreg.solvers.implicit import Implicit
+
+_SAMPLE_WORK = 300
+"""A row of the Gram matrix takes about as long as m / 75 rows of a step. This is four steps."""
+_MOST_SAMPLED = 32
+"""Rows for each centre."""
 
 
 class Problem(eqx.Module):
@@ -84,6 +92,32 @@ def _factor(A: Array, least: Array, scale: Array, smooth: bool) -> tuple[Array, 
     return cholesky(add_diagonal(A, least + more)) if smooth else L, least + more, ok
 
 
+def _gram(p: Problem, L: Array, mean: Array) -> Float[Array, "m m"]:
+    """ΦᵀWΦ."""
+    inverse = solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True)
+
+    def products(w: Array, K: Array) -> Array:
+        features = matmul(K, inverse.T)
+        return inner_products(features * w[:, None], features)
+
+    return p.total(products, mean, least_rows=1024)  # type: ignore[no-any-return]
+
+
+def _estimated_gram(p: Problem, L: Array, mean: Array) -> Float[Array, "m m"]:
+    """About ΦᵀWΦ / Σw, from the centres and as many rows as take the time of a few steps."""
+    (n, m), count = (len(p.w), len(L)), jnp.maximum(jnp.sum(p.used, dtype=L.dtype), 1)
+    # The rows of L are the centres' own features.
+    own = L - matmul(p.used / count, L)[None] if p.fit_intercept else L
+    own = own * p.used[:, None]
+    gram = matmul(own.T, own)
+    if (size := min(_SAMPLE_WORK * n // m, _MOST_SAMPLED * m)) < 2 * m:
+        return gram / count
+    rows = jax.random.randint(jax.random.key(0), (size,), 0, n, jnp.int32)
+    w = p.w[rows] / jnp.mean(p.w)
+    sample = dataclasses.replace(p, X=p.X[rows], w=w)
+    return (gram + _gram(sample, L, mean)) / (count + jnp.sum(w))
+
+
 @eqx.filter_jit
 def factors(p: Problem, exact: bool, smooth: bool) -> Factors:
     """`exact` ones take n m² time and describe the posterior. `smooth` ones have a derivative."""
@@ -97,20 +131,7 @@ def factors(p: Problem, exact: bool, smooth: bool) -> Factors:
     mean = jnp.zeros_like(K[0])
     if p.fit_intercept:
         mean = p.total(matmul, mean) / total
-    if exact:
-        inverse = solve_triangular(L, jnp.eye(len(L), dtype=L.dtype), lower=True)
-
-        def products(w: Array, K: Array) -> Array:
-            features = matmul(K, inverse.T)
-            return inner_products(features * w[:, None], features)
-
-        gram = p.total(products, mean, least_rows=1024)
-    else:
-        # The rows of L are the centres' own features.
-        share = p.used / jnp.maximum(count, 1)
-        own = L - matmul(share, L)[None] if p.fit_intercept else L
-        own = own * jnp.sqrt(total * share)[:, None]
-        gram = matmul(own.T, own)
+    gram = _gram(p, L, mean) if exact else total * _estimated_gram(p, L, mean)
     size = jnp.mean(jnp.diagonal(gram)) + p.alpha
     ridge, _, also = _factor(add_diagonal(gram, p.alpha), jnp.zeros_like(size), size, smooth)
     return Factors(L, ridge, mean, jitter, ok & also)

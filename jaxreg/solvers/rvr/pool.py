@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import add_diagonal, cho_solve, cholesky, eps_of, matmul
+from jaxreg.core.memory import on_cpu
 from jaxreg.core.tracing import select, when, while_in_blocks
 from jaxreg.solvers import driver
 from jaxreg.solvers.rvr import evidence
@@ -71,7 +72,7 @@ def slots(p: Problem) -> int:
 def _score(c: Candidates, s: _State, size: int) -> tuple[Array, Array]:
     """The refreshed cache, and how promising each candidate is."""
     p, index, active = c.problem, s.index[:size], jnp.isfinite(s.ratio[:size])
-    width = min(size, 15 if p.stored else 31)
+    width = min(size, (15 if p.stored else 31) if on_cpu() else POOL + 1)
 
     def refresh(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         first, cache, _ = carry
@@ -127,7 +128,7 @@ def _ascend(
         tableau = change.apply(tableau)
         return left - 1, tableau, total + gain, *choose(tableau)[:3]
 
-    end: Any = while_in_blocks(going, step, (steps, start, jnp.zeros_like(p.tol), *first))
+    end: Any = while_in_blocks(going, step, (steps, start, jnp.zeros_like(p.tol), *first), 128)
     return end[1], end[2], optimality, wanted
 
 

@@ -84,10 +84,10 @@ def _balanced(p: Problem, a: Array, split: Array) -> Array:
     return jnp.clip(moved, -p.bound * (a < 0), p.bound * (a > 0))
 
 
-def _evaluate(p: Problem, it: Iterate) -> tuple[Array, Array, Array]:
+def _evaluate(p: Problem, it: Iterate, capacity: int) -> tuple[Array, Array, Array]:
     a, split = _candidate(p, it, it.residual)
     a = _balanced(p, a, split)
-    return a, split, sparse_product(p.kernel, p.X, a - it.v)
+    return a, split, sparse_product(p.kernel, p.X, a - it.v, 2 * capacity)
 
 
 def _step_length(slope: Callable[[Array], Array], like: Array) -> Array:
@@ -111,7 +111,7 @@ def _newton(p: Problem, state: State, capacity: int, it: Iterate) -> Iterate:
     x = x - matmul(Z, jnp.linalg.solve(schur, matmul(x, E)))
     correction = jnp.zeros_like(it.v).at[index].set(x, mode="drop")
     direction = state.a - it.v + correction
-    turn = state.mismatch + sparse_product(p.kernel, p.X, correction)
+    turn = state.mismatch + sparse_product(p.kernel, p.X, correction, capacity)
 
     def slope(t: Array) -> Array:
         return jnp.sum(turn * (it.v + t * direction - _candidate(p, it, it.residual - t * turn)[0]))
@@ -148,7 +148,7 @@ def step(p: Problem, state: State, capacity: int) -> State:
         state.a, jnp.minimum(it.sigma * growth, state.largest_sigma), it.v, it.residual
     )
     it = when(~solved, lambda it: _newton(p, state, capacity, it), select(solved, onward, it))
-    a, split, mismatch = _evaluate(p, it)
+    a, split, mismatch = _evaluate(p, it, capacity)
     residual = it.residual - mismatch
     gap = dual.violation(p, a, residual)
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -72,7 +73,9 @@ class Passes:
     def __init__(self, table: Table, batch: Batch, extra: Callable[[Tile], Any] | None = None):
         n, d = table.X.shape
         self._table, self._batch, self._slots = table, batch, len(batch.start)
-        self._size = max(1, min(memory.tile_entries() // (48 * (d + 2)), n) // _BLOCK)
+        # A CPU's tile must stay in its cache. A GPU's also holds the padding of many small nodes.
+        share, rows = (48, n) if memory.on_cpu() else (8, n + self._slots * _BLOCK // 2)
+        self._size = max(1, min(memory.tile_entries() // (share * (d + 2)), rows) // _BLOCK)
         self._blocks = (batch.stop - batch.start + _BLOCK - 1) // _BLOCK
         self._ends = jnp.cumsum(self._blocks, dtype=jnp.int32)
         self._stored = None if extra is None else self._store(extra)
@@ -130,7 +133,7 @@ class Passes:
                 cell = (bins.astype(jnp.int32) * self._slots + tile.slot[:, None]) * columns + j
                 return total.at[cell].add(values, wrap_negative_indices=False)
 
-            return lax.fori_loop(jnp.int32(0), jnp.int32(columns), add_column, total)
+            return lax.fori_loop(np.int32(0), np.int32(columns), add_column, total)
 
         cells = (self._table.n_bins + 1) * self._slots * columns
         return self.total(add, (cells, channels)).reshape(-1, self._slots, columns, channels)

@@ -82,7 +82,7 @@ def position_in(ascending: Float[Array, " m"], x: Float[Array, " n"]) -> Int[Arr
         ahead = jnp.minimum(position + (jnp.int32(1 << (steps - 1)) >> i), m - 1)
         return jnp.where(take(ascending, ahead) <= x, ahead, position)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(steps), halve, jnp.zeros(len(x), jnp.int32))
+    return lax.fori_loop(np.int32(0), np.int32(steps), halve, jnp.zeros(len(x), jnp.int32))
 
 
 def _sorted(x: Float[Array, " n"]) -> Float[Array, " n"]:
