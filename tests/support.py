@@ -1,9 +1,13 @@
 """Data and helpers that tests share. Tests that reuse these shapes reuse compiled code."""
 
 import contextlib
+import types
+from unittest import mock
 
 import jax
 import numpy as np
+
+from jaxreg.core import memory
 
 N, D = 40, 5
 
@@ -26,6 +30,14 @@ def padded(X, y, w=None, n=N):
     w = np.ones(len(y)) if w is None else np.asarray(w, float)
     X, y = (np.concatenate([a, np.repeat(a[:1], extra, 0)]) for a in map(np.asarray, (X, y)))
     return X, y, np.pad(w, (0, extra))
+
+
+@contextlib.contextmanager
+def gpu_code():
+    """Take a GPU's branches. Naming the tile keeps JAX from reusing code for a CPU."""
+    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
+    with mock.patch.object(memory, "device", lambda: card), memory._small_tile(1 << 26):
+        yield
 
 
 @contextlib.contextmanager

@@ -33,7 +33,11 @@ def test_an_ill_conditioned_polynomial_keeps_its_digits():
     X, y = x[:, None] ** np.arange(1, 11), np.sin(x) + 0.01 * table()[1]
     fitted = jaxreg.LinearRegression().fit(X, y)
     assert fitted.rank == 10
-    assert_allclose(np.r_[fitted.intercept, fitted.coef], exact_least_squares(X, y), rtol=1e-6)
+    # The error is no more than that of the exact answers for inputs that are one rounding away.
+    exact, rng = exact_least_squares(X, y), np.random.default_rng(0)
+    nearby = X * (1 + np.finfo(float).eps * rng.normal(size=(3, *X.shape)))
+    limit = max(np.abs(exact_least_squares(Z, y) / exact - 1).max() for Z in nearby)
+    assert_allclose(np.r_[fitted.intercept, fitted.coef], exact, rtol=limit)
 
 
 def test_collinear_columns_share_their_coefficient():

@@ -12,7 +12,7 @@ from jaxreg.core.hyper import replace
 from jaxreg.models.mlp import MLP
 from jaxreg.models.rbf import RBFNetwork
 from jaxreg.solvers import backprop
-from tests.support import N, padded, table
+from tests.support import N, gpu_code, padded, table
 
 X, Y, W = table()
 JOINT = RBFNetwork(training="joint", batch_size=8, validation_share=0.25)
@@ -148,3 +148,10 @@ def test_the_epoch_limit_warns_and_progress_is_shown(capsys):
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=f"{next(iter(settings))} must be"):
         RBFNetwork(**settings)
+
+
+def test_a_gpus_blocks_of_batches_train_as_a_cpu_does():
+    model = MLP(8, batch_size=7, max_iter=3, patience=None)
+    wanted = model.fit(X, Y, W).predict(X)
+    with gpu_code():
+        assert_allclose(model.fit(X, Y, W).predict(X), wanted, rtol=1e-9)

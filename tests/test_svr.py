@@ -1,7 +1,5 @@
 """epsilon-SVR and nu-SVR, by SMO and by Newton."""
 
-import types
-
 import jax
 import numpy as np
 import pytest
@@ -10,9 +8,8 @@ from sklearn import svm
 from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxreg
-from jaxreg.core import memory
 from jaxreg.kernels import RBF, Polynomial
-from tests.support import D, N, padded, table
+from tests.support import D, N, gpu_code, padded, table
 
 pytestmark = pytest.mark.xdist_group("svr")
 
@@ -158,9 +155,8 @@ def test_leaps_between_sweeps_stay_feasible(model):
     assert worst_violation(fitted, rbf_kernel(X, gamma=0.5), y, model.C * w) < 1e-3 * y.std()
 
 
-def test_the_steps_that_a_gpu_takes_reach_the_optimum(monkeypatch):
-    card = types.SimpleNamespace(platform="gpu", memory_stats=lambda: None)
-    monkeypatch.setattr(memory, "device", lambda: card)
-    X, y, w = table(n=37, d=6)  # a shape of its own, so that no code for a CPU is reused
-    fitted = jaxreg.NuSVR(RBF(2.0), 100.0, tol=1e-8).fit(X, y, w)
+def test_the_steps_that_a_gpu_takes_reach_the_optimum():
+    X, y, w = table()
+    with gpu_code():
+        fitted = jaxreg.NuSVR(RBF(2.0), 100.0, tol=1e-8).fit(X, y, w)
     assert worst_violation(fitted, rbf_kernel(X, gamma=1 / 8), y, 100 * w) < 1e-8

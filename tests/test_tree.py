@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 import jaxreg
 from jaxreg.sklearn import ModelTree, RegressionTree
-from tests.support import col, table
+from tests.support import col, gpu_code, table
 
 pytestmark = pytest.mark.xdist_group("tree")
 BOTH = pytest.mark.parametrize("Tree", [RegressionTree, ModelTree])
@@ -307,3 +307,11 @@ def test_bad_settings_are_named():
         fitted.rules(["a", "b"])
     with pytest.raises(ValueError, match="code 5"):
         fitted.rules(levels={1: COLOURS[:5]})
+
+
+def test_a_gpus_tiles_grow_the_same_tree():
+    X, y, w = table()
+    model = jaxreg.RegressionTree()
+    wanted = model.fit(X, y, w).predict(X + 0.1)
+    with gpu_code():
+        assert_allclose(model.fit(X, y, w).predict(X + 0.1), wanted, rtol=1e-9)

@@ -115,13 +115,22 @@ def centred_sums(
     return lax.cond(late, lambda: matmul(u, X) - centre * jnp.sum(u), before)
 
 
+def triangle(A: Float[Array, "n d"]) -> Float[Array, "k d"]:
+    """R of A = QR, from blocks of rows: LAPACK's rounding grows with the length of a column."""
+    n, d = A.shape
+    if n <= 2 * (rows := max(2048, 16 * d)):
+        return jnp.linalg.qr(A, mode="r")
+    blocks = jnp.pad(A, ((0, -n % rows), (0, 0))).reshape(-1, rows, d)
+    return triangle(jnp.linalg.qr(blocks, mode="r").reshape(-1, d))
+
+
 def running_qr(
     columns: Callable[..., Array], w: Float[Array, " n"], *arrays: Matrix, width: int
 ) -> Float[Array, "width width"]:
     """The triangular factor of √w `columns(*arrays)`, from a tile of rows at a time."""
 
     def stacked(*blocks: Array) -> Array:
-        return jnp.linalg.qr(jnp.concatenate(blocks), mode="r")
+        return triangle(jnp.concatenate(blocks))
 
     def tile(w: Array, *tiles: Array) -> Array:
         rows = jnp.sqrt(w)[:, None] * columns(*tiles)

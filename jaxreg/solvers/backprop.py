@@ -129,7 +129,7 @@ def _mass(p: Problem, subset: Subset) -> Array:
 
 def _loss(p: Problem, parameters: Any, subset: Subset) -> Array:
     n = len(p.w)
-    size = min(n, max(p.settings.batch_size, 512), 16384) if on_cpu() else -(-n // 8)
+    size = min(n, max(p.settings.batch_size, 512), 16384) if on_cpu() else -(-n // 4)
 
     def add(chunk: Array, total: Array) -> Array:
         at = chunk * size + jnp.arange(size, dtype=jnp.int32)

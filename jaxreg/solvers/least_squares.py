@@ -21,6 +21,7 @@ from jaxreg.core.linalg import (
     matmul,
     running_qr,
     safe_divide,
+    triangle,
     weighted_mean,
 )
 from jaxreg.core.rows import Matrix, Store, sum_over_tiles, sum_rows
@@ -113,7 +114,7 @@ def _dual(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors, Arra
     return matmul(cho_solve(L, B).T, A).T, factors, ok
 
 
-def _triangle(p: Problem, centre: Array, level: Array) -> tuple[Array, Array]:
+def _condensed(p: Problem, centre: Array, level: Array) -> tuple[Array, Array]:
     """As many rows as columns, with the inner products of `_whiten`'s, by a running QR."""
 
     def columns(X: Array, Y: Array) -> Array:
@@ -124,13 +125,13 @@ def _triangle(p: Problem, centre: Array, level: Array) -> tuple[Array, Array]:
 
 
 def _orthogonal(p: Problem, centre: Array, level: Array) -> tuple[Array, Factors]:
-    A, B = (_triangle if isinstance(p.X, Store) else _whiten)(p, centre, level)
+    A, B = (_condensed if isinstance(p.X, Store) else _whiten)(p, centre, level)
     (n, d), eps = A.shape, eps_of(A)
     peak = jnp.max(jnp.abs(A), axis=0)  # divided out first, so that no square overflows
     norm = peak * jnp.linalg.norm(A * safe_divide(1.0, peak)[None], axis=0)
     A = A * safe_divide(1.0, norm)[None]
     if n > d:
-        R = jnp.linalg.qr(jnp.concatenate([A, B], axis=1), mode="r")
+        R = triangle(jnp.concatenate([A, B], axis=1))
         A, B = R[:d, :d], R[:d, d:]
     U, s, Vt = jnp.linalg.svd(A, full_matrices=False)
 

@@ -70,6 +70,18 @@ def test_many_centres_in_float32_with_duplicate_rows_and_two_targets():
         fitted.predict_std(QUERY)
 
 
+def test_a_sample_of_a_long_table_cuts_the_steps_and_keeps_the_answer(monkeypatch):
+    monkeypatch.setattr("jaxreg.models.nystrom._FEW_CENTERS", 0)
+    X, y, w = table(n=3000)
+    w[::3] = 0
+    fitted = jaxreg.NystromRidge(KERNEL, ALPHA, 50).fit(X, y, w)
+    Z = np.asarray(fitted.centers, float)
+    K, own, new = (rbf_kernel(A, Z, gamma=GAMMA) for A in (X, Z, QUERY))
+    exact = np.linalg.solve(K.T * w @ K + ALPHA * own, K.T @ (w * y))
+    assert fitted.info.converged and fitted.info.n_iter <= 15
+    assert_allclose(fitted.predict(QUERY), new @ exact, atol=1e-4)
+
+
 def test_bad_centres_are_named():
     for centers in ("best", 20, np.ones(3), [[np.nan]]):
         with pytest.raises(ValueError, match="centers"):
