@@ -122,6 +122,8 @@ def test_log_density_needs_a_standard_deviation():
         ),
         (jaxreg.SVR(RBF(), tol=1e-9), {"C": [10, 0.01, 1], "kernel.lengthscale": [1, 3]}),
         (jaxreg.NuSVR(RBF(2.0), tol=1e-9), {"C": [10, 1]}),
+        (jaxreg.NystromRidge(n_centers=20, fit_intercept=True), {"alpha": [1, 0.01]}),
+        (jaxreg.RegressionTree(), {"complexity": [0.1, 0.001]}),
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -199,3 +201,9 @@ def test_kernel_ridge_scores_alphas_too_small_for_plain_conjugate_gradients():
         *coef, b = np.linalg.solve(system, np.append(y[:200], 0))
         wanted = np.average((K[200:, :200] @ coef + b - y[200:]) ** 2, weights=w[200:])
         assert_allclose(error, wanted, rtol=1e-5)
+
+
+def test_a_shared_start_gives_the_same_scores_in_a_batch():
+    model, grid = jaxreg.NystromRidge(n_centers=20, fit_intercept=True), {"alpha": [1, 0.01]}
+    alone, batched = (jaxreg.grid_search(model, grid, X, y, w, cv=3, batch_size=b) for b in (1, 3))
+    assert_allclose(batched.score, alone.score, rtol=1e-6)

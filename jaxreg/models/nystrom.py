@@ -1,5 +1,7 @@
 """Kernel ridge on a few centres, for tables too long for the whole kernel matrix."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -26,7 +28,7 @@ _CANDIDATES_A_CENTER = 3
 
 
 class InducingPosterior(eqx.Module):
-    """What the variance needs: `solvers.nystrom.Factors`, and the intercept's variance."""
+    """What the variance needs: the factors of `solvers.nystrom`, and the intercept's variance."""
 
     L: Float[Array, "m m"]
     ridge: Float[Array, "m m"]
@@ -118,6 +120,10 @@ class NystromRidge(Model[NystromRidgeFit]):
         return checks.DENSE_STORES
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> NystromRidgeFit:
+        return self._prepare(data, key)(self.alpha)
+
+    def _prepare(self, data: Data, key: PRNGKeyArray) -> Callable[[Any], NystromRidgeFit]:
+        """Choose the centres and whiten them. The result fits a given alpha."""
         (n, d), given = data.X.shape, not isinstance(self.centers, _Rule)
         m = len(self.centers) if given else min(int(self.n_centers), n)
         if given and (self.centers.shape[1] != d or m == 0):
@@ -142,15 +148,19 @@ class NystromRidge(Model[NystromRidgeFit]):
             kernel, centers, used, *rows, self.alpha, stop, self.fit_intercept
         )
         std = m <= _FEW_CENTERS if self.std is None else bool(self.std)
-        f = nystrom.factors(problem, exact=std or m <= _FEW_CENTERS, smooth=std)
-        coef, intercept, info = nystrom.solve(problem, f)
-        posterior = None
-        if std:
-            level_variance = self.fit_intercept * self.alpha / jnp.sum(data.w)
-            posterior = InducingPosterior(f.L, f.ridge, f.mean, used, self.alpha, level_variance)
-        targets = data.y.shape[1:]
-        coef, intercept = coef.reshape(m, *targets), intercept.reshape(targets)
-        return NystromRidgeFit(kernel, centers, coef, intercept, f.jitter, posterior, info=info)
+        f = nystrom.features(problem, exact=std or m <= _FEW_CENTERS, smooth=std)
+
+        def finish(alpha: Array) -> NystromRidgeFit:
+            coef, b, ridge, info = nystrom.solve(dataclasses.replace(problem, alpha=alpha), f, std)
+            posterior = None
+            if std:
+                level_variance = self.fit_intercept * alpha / jnp.sum(data.w)
+                posterior = InducingPosterior(f.L, ridge, f.mean, used, alpha, level_variance)
+            targets = data.y.shape[1:]
+            coef, b = coef.reshape(m, *targets), b.reshape(targets)
+            return NystromRidgeFit(kernel, centers, coef, b, f.jitter, posterior, info=info)
+
+        return finish
 
 
 @eqx.filter_jit

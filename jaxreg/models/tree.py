@@ -1,5 +1,9 @@
 """Regression trees."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -49,6 +53,10 @@ class RegressionTree(Model[RegressionTreeFit]):
     allow_missing = True
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> RegressionTreeFit:
+        return tree_base.compacted(self._prepare(data, key)(self.complexity))
+
+    def _prepare(self, data: Data, key: PRNGKeyArray) -> Callable[[Any], RegressionTreeFit]:
+        """Grow the tree. The result prunes it for a given complexity."""
         n, name = len(data.X), type(self).__name__
         # Small tables share compiled code between depths.
         nodes = growth.most_nodes(n, self.max_depth if n > 1024 else None)
@@ -62,7 +70,7 @@ class RegressionTree(Model[RegressionTreeFit]):
         )
         tree_base.check_levels(name, problem.table)
         tree = tree_base.trimmed(growth.grow(problem, tree))
-        return tree_base.compacted(_finish(problem.table, tree, data, self.complexity))
+        return functools.partial(_finish, problem.table, tree, data)
 
 
 @eqx.filter_jit

@@ -58,21 +58,6 @@ def _spread(task: Task, shared: Any, items: Any, size: int, line: NamedSharding)
     return jax.shard_map(local, mesh=line.mesh, check_vma=False, **specs)(items)  # type: ignore[call-overload]
 
 
-def _run_on(
-    mesh: Mesh, task: Task, shared: Any, take: Any, count: int, most: int, progress: Progress | None
-) -> Any:
-    line = in_a_line(mesh)
-    each = math.ceil(count / line.num_devices)
-    size = math.ceil(each / math.ceil(each / most))
-    parts, step = [], size * line.num_devices
-    for first in range(0, count, step):
-        items = take(np.minimum(np.arange(first, first + step), count - 1))
-        parts.append(jax.device_get(_spread(task, shared, items, size, line)))
-        if progress:
-            progress(min(first + step, count), count)
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
-
-
 def run(
     task: Task,
     shared: Any,
@@ -101,21 +86,24 @@ def run(
         if batch_size is None:
             batches = direct or count >= _WORTH_COMPILING or not memory.on_cpu()
             batch_size = _affordable(task, shared, take(0)) if batches else 1
-        if mesh is not None:
-            return _run_on(mesh, task, shared, take, count, batch_size, progress)
+        line = None if mesh is None else in_a_line(mesh)
+        devices = line.num_devices if line else 1
         # Equal batches, so that all of them run the same compiled code.
-        size = math.ceil(count / math.ceil(count / batch_size))
+        each = math.ceil(count / devices)
+        size = math.ceil(each / math.ceil(each / batch_size))
         if traced:
             padded = np.minimum(np.arange(count + -count % size), count - 1)
             return jax.tree.map(lambda x: x[:count], _mapped(task, shared, take(padded), size))
-        parts = []
-        for first in range(0, count, size):
-            if size == 1:
-                part = jax.tree.map(lambda x: np.asarray(x)[None], task(shared, take(first)))
+        parts, step = [], size * devices
+        for first in range(0, count, step):
+            index = np.minimum(np.arange(first, first + step), count - 1)
+            if line:
+                part = _spread(task, shared, take(index), size, line)
+            elif size > 1:
+                part = _mapped(task, shared, take(index), size)
             else:
-                index = np.minimum(np.arange(first, first + size), count - 1)
-                part = jax.device_get(_mapped(task, shared, take(index), size))
-            parts.append(part)
+                part = jax.tree.map(lambda x: np.asarray(x)[None], task(shared, take(first)))
+            parts.append(jax.device_get(part))
             if progress:
-                progress(min(first + size, count), count)
+                progress(min(first + step, count), count)
     return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)

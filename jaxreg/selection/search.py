@@ -100,7 +100,8 @@ def _task(shared: tuple[Study, Any, Metric], item: tuple[Any, Array, Array]) -> 
         return score[None], info.status[None]
     train, test = study.fold(k)
     values = jnp.asarray(values, train.data.y.dtype)
-    predictions, info = SWEEPS[type(model)].predict(model, values, train.data, test.data.X)
+    sweep = SWEEPS[type(model)]
+    predictions, info = sweep.predict(model, values, train.data, test.data.X, study.key)
     return _score_each(metric, test, predictions), info.status
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
+from jaxtyping import PRNGKeyArray as Key
 
 from jaxreg.core import memory
 from jaxreg.core.checks import Data
@@ -19,20 +20,25 @@ from jaxreg.core.tracing import is_traced
 from jaxreg.models.kernel_ridge import KernelRidge
 from jaxreg.models.lasso import ElasticNet, Lasso, alpha_by_feature
 from jaxreg.models.linear import Ridge
+from jaxreg.models.nystrom import NystromRidge
 from jaxreg.models.predictors import kernel_or_default
 from jaxreg.models.svr import SVR, NuSVR, fit_support_vectors
+from jaxreg.models.tree import RegressionTree
 from jaxreg.solvers import kernel_path, lasso, lasso_path, leave_one_out
 from jaxreg.solvers.driver import step_limit
+
+Results = tuple[Array, FitInfo]
+"""Predictions, and the status of their fit."""
 
 
 class Sweep(NamedTuple):
     along: str
-    predict: Callable[[Any, Array, Data, Array], tuple[Array, FitInfo]]
-    """From a model, rising positive values, training data and test rows: stacked results."""
+    predict: Callable[[Any, Array, Data, Array, Key], Results]
+    """From a model, rising positive values, training data, test rows and a key: stacked results."""
     direct: bool = False
 
 
-def _direct(predictions: Array) -> tuple[Array, FitInfo]:
+def _direct(predictions: Array) -> Results:
     finite = jnp.isfinite(predictions).all(axis=1)
     status = jnp.where(finite, Status.CONVERGED, Status.NOT_FINITE)
     return predictions, FitInfo.of(status, jnp.ones_like(status), jnp.zeros_like(predictions[:, 0]))
@@ -44,7 +50,7 @@ def _linear(coef: Array, intercept: Array, X: Array) -> Array:
 
 
 @eqx.filter_jit
-def _ridge(model: Ridge, alphas: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+def _ridge(model: Ridge, alphas: Array, data: Data, X: Array, key: Key) -> Results:
     path = leave_one_out.ridge_path(data.X, data.y, data.w, alphas, model.fit_intercept)
     return _direct(_linear(*path, X))
 
@@ -55,7 +61,7 @@ def require_kernel_memory(X: Array) -> None:
 
 
 @eqx.filter_jit
-def _kernel_ridge(model: KernelRidge, alphas: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+def _kernel_ridge(model: KernelRidge, alphas: Array, data: Data, X: Array, key: Key) -> Results:
     require_kernel_memory(data.X)
     kernel = cast(kernel_or_default(model.kernel, data.X, data.w), X.dtype)
     K, rows = kernel.tile(data.X, data.X), jnp.arange(len(data.X))[None]
@@ -84,7 +90,7 @@ def solve_path(
     return lasso_path.solve(problem, alphas)
 
 
-def _elastic_net(model: Any, alphas: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+def _elastic_net(model: Any, alphas: Array, data: Data, X: Array, key: Key) -> Results:
     coef, intercept, info = solve_path(model, getattr(model, "l1_ratio", 1.0), alphas, data)
     return _linear(coef, intercept, X), info
 
@@ -95,7 +101,7 @@ def _duals_per_C(rows: Array, coef: Array, C: Array, like: Array) -> Array:
     return jnp.where(jnp.isfinite(duals).all(), duals, 0)
 
 
-def _support_vectors(model: Any, Cs: Array, data: Data, X: Array) -> tuple[Array, FitInfo]:
+def _support_vectors(model: Any, Cs: Array, data: Data, X: Array, key: Key) -> Results:
     """Each fit starts from the one before, scaled to the new bounds, which keeps it feasible."""
     model = cast(model, X.dtype)
 
@@ -103,14 +109,31 @@ def _support_vectors(model: Any, Cs: Array, data: Data, X: Array) -> tuple[Array
         fitted = fit_support_vectors(dataclasses.replace(model, C=C), data, previous * C)
         return _duals_per_C(fitted.rows, fitted.coef, C, data.y), (fitted.predict(X), fitted.info)
 
-    previous = jnp.zeros_like(data.y)
-    if is_traced(previous):
-        return lax.scan(fit, previous, Cs)[1]
+    return _in_turn(fit, jnp.zeros_like(data.y), Cs)
+
+
+def _shared_start(model: Any, values: Array, data: Data, X: Array, key: Key) -> Results:
+    """For a model whose `_prepare` does most of the work, and returns what finishes a fit."""
+    finish = cast(model, X.dtype)._prepare(data, key)
+
+    def fit(_: None, value: Array) -> tuple[None, Results]:
+        fitted = finish(value)
+        return None, (fitted.predict(X), fitted.info)
+
+    return _in_turn(fit, None, values)
+
+
+def _in_turn(
+    fit: Callable[[Any, Array], tuple[Any, Results]], carry: Any, values: Array
+) -> Results:
+    """`lax.scan`, or outside a trace a loop that runs the code of an ordinary fit."""
+    if is_traced(jnp.zeros_like(values)):
+        return lax.scan(fit, carry, values)[1]
     results = []
-    for C in Cs:
-        previous, result = fit(previous, C)
+    for value in values:
+        carry, result = fit(carry, value)
         results.append(result)
-    return jax.tree.map(lambda *parts: jnp.stack(parts), *results)
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *results)  # type: ignore[no-any-return]
 
 
 SWEEPS: dict[type, Sweep] = {
@@ -120,4 +143,6 @@ SWEEPS: dict[type, Sweep] = {
     ElasticNet: Sweep("alpha", _elastic_net),
     SVR: Sweep("C", _support_vectors),
     NuSVR: Sweep("C", _support_vectors),
+    NystromRidge: Sweep("alpha", _shared_start),
+    RegressionTree: Sweep("complexity", _shared_start),
 }

@@ -63,6 +63,9 @@ class Estimator(RegressorMixin, BaseEstimator):
         """Predict the rows of `X`."""
         return self._apply(X, lambda fitted, X: fitted.predict(X))
 
+    def _predict_with_std(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
+        return self._apply(X, lambda fitted, X: (fitted.predict(X), fitted.predict_std(X)))
+
     def _training_arrays(self, X: Any, y: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:
         for name in self._only_defaults:
             value = getattr(self, name)

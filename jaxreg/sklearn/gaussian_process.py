@@ -66,7 +66,7 @@ class GaussianProcess(KernelEstimator):
             raise ValueError("Ask for return_std or return_cov, not both.")
         if return_std:
             self._need_kernel("return_std")
-            return self._apply(X, lambda fitted, X: (fitted.predict(X), fitted.predict_std(X)))
+            return self._predict_with_std(X)
         if return_cov:
             self._need_kernel("return_cov")
             mean, cov = self._apply(X, lambda fitted, X: (fitted.predict(X), fitted.predict_cov(X)))
@@ -80,10 +80,3 @@ class GaussianProcess(KernelEstimator):
         return self._apply(
             X, lambda fit, X: np.moveaxis(fit.sample(X, key, n_samples, True), 0, -1)
         )
-
-    def _need_kernel(self, what: str) -> None:
-        if self._precomputed:
-            raise ValueError(
-                f"{what} needs the kernel between the new rows themselves, which "
-                "kernel='precomputed' does not give. Pass a jaxreg.kernels.Kernel instead."
-            )

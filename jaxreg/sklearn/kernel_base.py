@@ -29,6 +29,13 @@ class KernelEstimator(Estimator):
     def _precomputed(self) -> bool:
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
+    def _need_kernel(self, what: str) -> None:
+        if self._precomputed:
+            raise ValueError(
+                f"{what} needs the kernel between the new rows themselves, which "
+                "kernel='precomputed' does not give. Pass a jaxreg.kernels.Kernel instead."
+            )
+
     def _gamma(self, X: np.ndarray, w: np.ndarray) -> float:
         if self.gamma is None or (isinstance(self.gamma, str) and self.gamma == "auto"):
             return 1 / X.shape[1]

@@ -75,6 +75,5 @@ class NystromRidge(KernelEstimator):
         """The mean at the rows of `X`, and if asked the standard deviation, noise included."""
         if not return_std:
             return super().predict(X)
-        if self._precomputed:
-            raise ValueError("return_std needs the kernel among new rows, so none is precomputed.")
-        return self._apply(X, lambda fitted, X: (fitted.predict(X), fitted.predict_std(X)))
+        self._need_kernel("return_std")
+        return self._predict_with_std(X)

@@ -32,9 +32,7 @@ class _Sparse(Estimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean at the rows of `X`, and if asked the standard deviation, noise included."""
-        if not return_std:
-            return super().predict(X)
-        return self._apply(X, lambda fitted, X: (fitted.predict(X), fitted.predict_std(X)))
+        return self._predict_with_std(X) if return_std else super().predict(X)
 
 
 @estimator

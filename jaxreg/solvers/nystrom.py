@@ -61,18 +61,18 @@ class Problem(eqx.Module):
         return sum_over_tiles(tile, self.w, self.X, *arrays, width=width, least_rows=least_rows)
 
 
-class Factors(eqx.Module):
-    """`ridge` is the Cholesky factor of ΦᵀWΦ + alpha I, for the features Φ = (K - mean) L⁻ᵀ."""
+class Features(eqx.Module):
+    """Φ = (K - mean) L⁻ᵀ, and `gram`, which is ΦᵀWΦ or an estimate. None of it depends on alpha."""
 
     L: Float[Array, "m m"]
-    ridge: Float[Array, "m m"]
+    gram: Float[Array, "m m"]
     mean: Float[Array, " m"]
     jitter: Float[Array, ""]
     ok: Bool[Array, ""]
 
 
 class _Solving(eqx.Module):
-    """What the solver needs of the factors."""
+    """What the solver needs. `ridge` is the Cholesky factor of gram + alpha I."""
 
     L: Panels
     ridge: Panels
@@ -81,8 +81,11 @@ class _Solving(eqx.Module):
 
 
 @eqx.filter_jit
-def _for_solving(f: Factors) -> _Solving:
-    return lax.stop_gradient(_Solving(Panels.of(f.L), Panels.of(f.ridge), f.mean, f.jitter))
+def _for_solving(f: Features, alpha: Array, smooth: bool) -> tuple[_Solving, Any, Array]:
+    size = jnp.mean(jnp.diagonal(f.gram)) + alpha
+    ridge, _, ok = _factor(add_diagonal(f.gram, alpha), jnp.zeros_like(size), size, smooth)
+    solving = _Solving(Panels.of(f.L), Panels.of(ridge), f.mean, f.jitter)
+    return lax.stop_gradient(solving), ridge if smooth else None, ok & f.ok
 
 
 def _factor(A: Array, least: Array, scale: Array, smooth: bool) -> tuple[Array, Array, Array]:
@@ -119,7 +122,7 @@ def _estimated_gram(p: Problem, L: Array, mean: Array) -> Float[Array, "m m"]:
 
 
 @eqx.filter_jit
-def factors(p: Problem, exact: bool, smooth: bool) -> Factors:
+def features(p: Problem, exact: bool, smooth: bool) -> Features:
     """`exact` ones take n m² time and describe the posterior. `smooth` ones have a derivative."""
     p = p if smooth else lax.stop_gradient(p)
     count, total, eps = jnp.sum(p.used, dtype=p.w.dtype), jnp.sum(p.w), eps_of(p.w)
@@ -132,9 +135,7 @@ def factors(p: Problem, exact: bool, smooth: bool) -> Factors:
     if p.fit_intercept:
         mean = p.total(matmul, mean) / total
     gram = _gram(p, L, mean) if exact else total * _estimated_gram(p, L, mean)
-    size = jnp.mean(jnp.diagonal(gram)) + p.alpha
-    ridge, _, also = _factor(add_diagonal(gram, p.alpha), jnp.zeros_like(size), size, smooth)
-    return Factors(L, ridge, mean, jitter, ok & also)
+    return Features(L, gram, mean, jitter, ok)
 
 
 class _Whitened(conjugate.System):
@@ -208,8 +209,10 @@ def _inverse(rhs: Solution, info: FitInfo, given: _Given) -> Solution:
     return _unwhiten(f.L, found), level / jnp.sum(p.w) if p.fit_intercept else level
 
 
-def solve(p: Problem, f: Factors) -> tuple[Float[Array, "m k"], Float[Array, " k"], FitInfo]:
-    """The coefficients, the intercepts and the status."""
-    solving = _for_solving(f)
+def solve(
+    p: Problem, f: Features, smooth: bool
+) -> tuple[Float[Array, "m k"], Float[Array, " k"], Any, FitInfo]:
+    """The coefficients, the intercepts, if `smooth` the factor of gram + alpha I, and a status."""
+    solving, ridge, ok = _for_solving(f, p.alpha, smooth)
     (a, level), info = Implicit(_solve, _residual, _inverse)((p, solving))
-    return a, level - matmul(solving.mean, a), info.mark(Status.NOT_POSITIVE_DEFINITE, ~f.ok)
+    return a, level - matmul(solving.mean, a), ridge, info.mark(Status.NOT_POSITIVE_DEFINITE, ~ok)
