@@ -105,6 +105,12 @@ def test_tuning_copes_with_large_units_and_a_constant_target():
     assert_allclose(model.fit(X, 0 * y + 7.5, w)([1.3e5]), 7.5)
 
 
+def test_tuning_on_pure_noise_converges_though_lengthscales_run_away():
+    model = GaussianProcess(optimize=True, per_feature=True)
+    for y in np.random.default_rng(0).normal(size=(12, N)):
+        assert model.fit(X, y).info.converged
+
+
 def test_tuning_keeps_known_noise_and_values_on_the_edge_of_their_domain():
     model = GaussianProcess(Polynomial(1, coef0=0.0), 0.1 * W, fit_intercept=True)
     tuned = GaussianProcess(model.kernel, model.noise, True, optimize=True, n_starts=2).fit(X, Y)

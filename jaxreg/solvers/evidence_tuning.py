@@ -80,8 +80,9 @@ def _loss(x: Array, inputs: tuple[_Inputs, Array]) -> tuple[Array, Array]:
     L = cholesky(lax.stop_gradient(A))
     loss = -gaussian_process.condition(A, L, p.y, p.w, noise)[2] / (jnp.sum(p.w) * p.y[0].size)
     sensitivity = jnp.sqrt(jnp.sum((jnp.diagonal(A) / jnp.diagonal(L) ** 2) ** 2)) / jnp.sum(p.w)
-    # A constant target would send the variances to 0 for ever.
-    wall = jnp.sum(jnp.maximum(jnp.abs(x - start) - _REACH, 0) ** 2)
+    # A constant target would send the variances to 0 for ever. An idle feature's lengthscale gets
+    # here on a nearly flat loss, where a jump in curvature would defeat the line search.
+    wall = jnp.sum(jnp.maximum(jnp.abs(x - start) - _REACH, 0) ** 4) / 100
     return loss + wall, 4 * eps_of(x) * (jnp.abs(loss) + 1 + sensitivity)
 
 

@@ -221,7 +221,15 @@ def _products(p: Problem, m: Moments, index: Any) -> tuple[Callable[[Array], Arr
         return predict, lambda v: centred_sums(p.X, m.centre, m.share * predict(v))
     root = jnp.sqrt(m.share)
     A = (p.X[:, index] - m.centre[index][None]) * root[:, None]
-    gram = matmul(A.T, A) if A.shape[1] <= 2 * len(p.y) else None
+    gram = None
+    if A.shape[1] < p.X.shape[1] and A.shape[1] <= 2 * len(p.y):
+        # It only proposes a move, and the next round starts from the exact gradient, so float32
+        # is enough. All columns at once would need only one round, and keep their precision.
+        norm = m.norm[index]
+        unit = (A * safe_divide(1.0, norm)[None]).astype(jnp.float32)
+        gram = matmul(unit.T, unit).astype(A.dtype) * norm[:, None] * norm[None]
+    elif A.shape[1] <= 2 * len(p.y):
+        gram = matmul(A.T, A)
 
     def curvature(v: Array) -> Array:
         return matmul(matmul(A, v), A) if gram is None else matmul(gram, v)

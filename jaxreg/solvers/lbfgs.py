@@ -47,7 +47,8 @@ def _step(p: Problem, s: State, _: int) -> State:
     (value, rounding), g = jax.value_and_grad(p.objective, has_aux=True)(x, p.inputs)
     slope, first = jnp.sum(g * s.direction), s.info.n_iter == 0
     fell = value <= s.value + 1e-4 * length * s.slope
-    level = (value <= s.value + rounding) & (slope <= -0.8 * s.slope)
+    # The last value may have been rounded down by luck, so near it the slope decides.
+    level = (value <= s.value + 10 * rounding) & (slope <= -0.8 * s.slope)
     lower = (fell | level) & jnp.isfinite(slope)
     longest = _LONGEST_MOVE / jnp.max(jnp.abs(s.direction))
     far_enough = (slope >= 0.9 * s.slope) | (length >= 0.99 * longest) | jnp.isfinite(long)
