@@ -19,6 +19,7 @@ from jaxreg.core.linalg import (
     centred_product,
     centred_sums,
     eps_of,
+    inner_products,
     matmul,
     safe_divide,
     weighted_mean,
@@ -34,6 +35,8 @@ from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
 _STEPS_A_CHECK = 10
 _STEPS_A_SET = 5000
 _PATIENCE = 5
+_LEAST_NEW = 256
+"""The violators that a working set has room for. Fewer would only add passes over X."""
 _LARGE = 1_000_000
 """The entries of X from which a second way to centre is worth compiling."""
 
@@ -148,7 +151,7 @@ def judge(
 
     support = jnp.sum(coef != 0, dtype=jnp.int32)
     violators = jnp.sum((coef == 0) & (columns.pull(descent) > p.l1), dtype=jnp.int32)
-    size = support + jnp.minimum(violators, jnp.maximum(support // 2, 128))
+    size = support + jnp.minimum(violators, jnp.maximum(support // 2, _LEAST_NEW))
     return State(info, size, coef, descent, loss, jnp.minimum(progress, old.best), idle)
 
 
@@ -219,22 +222,21 @@ def _products(p: Problem, m: Moments, index: Any) -> tuple[Callable[[Array], Arr
     if isinstance(p.X, Store):
         predict = functools.partial(centred_product, p.X, m.centre)
         return predict, lambda v: centred_sums(p.X, m.centre, m.share * predict(v))
-    root = jnp.sqrt(m.share)
-    A = (p.X[:, index] - m.centre[index][None]) * root[:, None]
+    X, centre, norm = p.X[:, index], m.centre[index], m.norm[index]
+    A = (X - centre[None]) * jnp.sqrt(m.share)[:, None]
     gram = None
-    if A.shape[1] < p.X.shape[1] and A.shape[1] <= 2 * len(p.y):
+    if len(norm) < p.X.shape[1] and len(norm) <= 2 * len(p.y):
         # It only proposes a move, and the next round starts from the exact gradient, so float32
         # is enough. All columns at once would need only one round, and keep their precision.
-        norm = m.norm[index]
         unit = (A * safe_divide(1.0, norm)[None]).astype(jnp.float32)
-        gram = matmul(unit.T, unit).astype(A.dtype) * norm[:, None] * norm[None]
-    elif A.shape[1] <= 2 * len(p.y):
+        gram = inner_products(unit, unit).astype(A.dtype) * norm[:, None] * norm[None]
+    elif len(norm) <= 2 * len(p.y):
         gram = matmul(A.T, A)
 
     def curvature(v: Array) -> Array:
         return matmul(matmul(A, v), A) if gram is None else matmul(gram, v)
 
-    return lambda v: safe_divide(matmul(A, v), root), curvature
+    return functools.partial(centred_product, X, centre), curvature
 
 
 def improve(p: Problem, m: Moments, state: State, index: Any) -> State:
