@@ -309,9 +309,9 @@ def test_bad_settings_are_named():
         fitted.rules(levels={1: COLOURS[:5]})
 
 
-def test_a_gpus_tiles_grow_the_same_tree():
+@pytest.mark.parametrize("model", [jaxreg.RegressionTree(), jaxreg.ModelTree()])
+def test_a_gpus_tiles_grow_the_same_tree(model):
     X, y, w = table()
-    model = jaxreg.RegressionTree()
     wanted = model.fit(X, y, w).predict(X + 0.1)
     with gpu_code():
         assert_allclose(model.fit(X, y, w).predict(X + 0.1), wanted, rtol=1e-9)

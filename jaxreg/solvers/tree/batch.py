@@ -73,9 +73,12 @@ class Passes:
     def __init__(self, table: Table, batch: Batch, extra: Callable[[Tile], Any] | None = None):
         n, d = table.X.shape
         self._table, self._batch, self._slots = table, batch, len(batch.start)
-        # A CPU's tile must stay in its cache. A GPU's also holds the padding of many small nodes.
-        share, rows = (48, n) if memory.on_cpu() else (8, n + self._slots * _BLOCK // 2)
+        # A CPU's tile must stay in its cache. Where a GPU's can also hold the padding of every
+        # node, a pass needs no loop, and so no wait for the host.
+        most_blocks = -(-n // _BLOCK) + self._slots
+        share, rows = (48, n) if memory.on_cpu() else (8, most_blocks * _BLOCK)
         self._size = max(1, min(memory.tile_entries() // (share * (d + 2)), rows) // _BLOCK)
+        self._most_tiles = -(-most_blocks // self._size)
         self._blocks = (batch.stop - batch.start + _BLOCK - 1) // _BLOCK
         self._ends = jnp.cumsum(self._blocks, dtype=jnp.int32)
         self._stored = None if extra is None else self._store(extra)
@@ -89,6 +92,8 @@ class Passes:
         return batch.tile(slot, places, places < batch.stop[slot][:, None])
 
     def _each_tile(self, update: Callable[[Array, Any], Any], start: Any) -> Any:
+        if self._most_tiles == 1:
+            return update(jnp.int32(0), start)
         tiles = (self._ends[-1] + self._size - 1) // self._size
         return lax.fori_loop(jnp.int32(0), tiles, update, start)
 
@@ -102,9 +107,8 @@ class Passes:
                 lambda a, b: lax.dynamic_update_index_in_dim(a, b, i, 0), stored, build(i)
             )
 
-        most = (len(self._batch.order) // _BLOCK + self._slots) // self._size + 1
         shapes = jax.eval_shape(build, jnp.int32(0))
-        empty = jax.tree.map(lambda a: jnp.zeros((most, *a.shape), a.dtype), shapes)
+        empty = jax.tree.map(lambda a: jnp.zeros((self._most_tiles, *a.shape), a.dtype), shapes)
         return self._each_tile(put, empty)
 
     def total(
