@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.memory import on_cpu
 from jaxreg.core.rows import Matrix, map_rows, sum_over_tiles, sum_rows
@@ -61,8 +61,7 @@ def weighted_mean(X: Matrix, w: Float[Array, " n"]) -> Float[Array, "*d"]:
     origin = lax.stop_gradient(X[jnp.argmax(w)])
     if isinstance(X, Sparse):
         return origin + X.moments(w, origin)[0]
-    total = sum_rows(lambda w, X: jnp.sum((X - origin[None]) * per_row(w, X), axis=0), w, X)
-    return origin + total / jnp.sum(w)
+    return origin + _moment(X, w, origin, 1)
 
 
 def weighted_variance(
@@ -72,8 +71,17 @@ def weighted_variance(
     about = weighted_mean(X, w) if about is None else about
     if isinstance(X, Sparse):
         return X.moments(w, about)[1]
-    total = sum_rows(lambda w, X: jnp.sum((X - about[None]) ** 2 * per_row(w, X), axis=0), w, X)
-    return total / jnp.sum(w)
+    return _moment(X, w, about, 2)
+
+
+def _moment(X: Matrix, w: Float[Array, " n"], about: Array, power: int) -> Float[Array, "*d"]:
+    def term(w: Array, X: Array) -> Array:
+        # XLA stores a difference or a broadcast that two sums share, which costs more than both.
+        centre, w = lax.optimization_barrier((about, w))
+        return jnp.sum((X - centre[None]) ** power * per_row(w, X), axis=0)
+
+    # Fused with the division, the sum is slower.
+    return lax.optimization_barrier(sum_rows(term, w, X)) / jnp.sum(w)  # type: ignore[no-any-return]
 
 
 def _centred(X: Array, centre: Array, partner: Array) -> Array:
@@ -158,6 +166,28 @@ def cholesky(A: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return lax.linalg.cholesky(A.T, symmetrize_input=False)
 
 
+Entries = Callable[[Int[Array, " a"], Int[Array, " b"]], Float[Array, "a b"]]
+"""A matrix, as a function from some rows and some columns to the block where they meet."""
+
+
+def cholesky_of(entries: Entries, diagonal: Float[Array, " n"]) -> Float[Array, "n n"]:
+    """`cholesky` of the matrix with that diagonal and otherwise those entries.
+
+    A CPU neither stores a large one nor computes its upper half. Not differentiable.
+    """
+    n = len(diagonal)
+    if not _is_blocked(diagonal):
+        index = jnp.arange(n)
+        A = entries(index, index).at[index, index]
+        return cholesky(A.set(diagonal, indices_are_sorted=True, unique_indices=True))
+
+    def block(rows: Array, columns: Array) -> Array:
+        on_diagonal = rows[:, None] == columns[None]
+        return jnp.where(on_diagonal, diagonal[rows][:, None], entries(rows, columns))
+
+    return _factor_blocks(jnp.zeros((n, n), diagonal.dtype), block)
+
+
 def _divide(B: Array, L: Array) -> Array:
     """B L⁻ᵀ, with most of the work in products."""
     if len(L) <= 128:
@@ -168,9 +198,11 @@ def _divide(B: Array, L: Array) -> Array:
     return jnp.concatenate([first, _divide(rest, L[half:, half:])], axis=1)
 
 
-@jax.custom_jvp
-def _blocked_cholesky(A: Array) -> Array:
-    """Left-looking, in place, on XLA's own products, which on a CPU outrun its LAPACK call."""
+def _factor_blocks(A: Array, entries: Entries | None = None) -> Array:
+    """Left-looking, in place, on XLA's own products, which on a CPU outrun its LAPACK call.
+
+    With `entries`, those are factored, and A is 0.
+    """
     n = len(A)
     count = -(-n // (256 if n < 2000 else 512))
     size = -(-n // count)
@@ -183,34 +215,39 @@ def _blocked_cholesky(A: Array) -> Array:
     def read(L: Array, row: Array, column: Array) -> Array:
         return lax.dynamic_slice(L, (row, column), (size, size))
 
+    def write(L: Array, row: Array, column: Array, block: Any, mask: Array) -> Array:
+        block = jnp.where(mask, block, read(L, row, column))
+        return lax.dynamic_update_slice(L, block, (row, column))
+
     def column(j: Array, L: Array) -> Array:
         left, own = span(j)
+        square, identity = own[:, None] & own[None], jnp.eye(size, dtype=A.dtype)
 
-        def reduced(L: Array, top: Array) -> Array:
+        def factor(block: Array, _: Array) -> tuple[Array, Array]:
+            pivot = lax.linalg.cholesky(jnp.where(square, block, identity), symmetrize_input=False)
+            return pivot, pivot
+
+        # The diagonal block shares this loop, or XLA would copy all of L for each column.
+        def down(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (L, pivot), (top, fresh), run = carry, span(i), jnp.arange(size)
+
             def subtract(k: Array, block: Array) -> Array:
                 return block - matmul(read(L, top, k * size), read(L, left, k * size).T)
 
-            return lax.fori_loop(0, j, subtract, read(L, top, left))
+            block = entries(top + run, left + run) if entries else read(L, top, left)
+            block = lax.fori_loop(0, j, subtract, block)
+            block, pivot = lax.cond(i == j, factor, lambda B, P: (_divide(B, P), P), block, pivot)
+            L = write(L, top, left, block, fresh[:, None] & own[None])
+            return L if entries else write(L, left, top, 0, fresh[None] & (i > j)), pivot
 
-        def write(L: Array, top: Array, block: Array, mask: Array) -> Array:
-            return lax.dynamic_update_slice(
-                L, jnp.where(mask, block, read(L, top, left)), (top, left)
-            )
-
-        square, identity = own[:, None] & own[None], jnp.eye(size, dtype=A.dtype)
-        pivot = lax.linalg.cholesky(
-            jnp.where(square, reduced(L, left), identity), symmetrize_input=False
-        )
-
-        def below(i: Array, L: Array) -> Array:
-            top, fresh = span(i)
-            L = write(L, top, _divide(reduced(L, top), pivot), fresh[:, None])
-            mirror = jnp.where(fresh[None], 0, read(L, left, top))
-            return lax.dynamic_update_slice(L, mirror, (left, top))
-
-        return lax.fori_loop(j + 1, count, below, write(L, left, pivot, square))
+        return lax.fori_loop(j, count, down, (L, identity))[0]
 
     return lax.fori_loop(0, count, column, A)
+
+
+@jax.custom_jvp
+def _blocked_cholesky(A: Array) -> Array:
+    return _factor_blocks(A)
 
 
 @_blocked_cholesky.defjvp
@@ -236,8 +273,16 @@ def cho_solve(L: Float[Array, "n n"], b: Float[Array, "n *k"]) -> Float[Array, "
 def jittered_cholesky(
     matrix: Callable[[Array], Float[Array, "n n"]], scale: Float[Array, ""]
 ) -> tuple[Float[Array, "n n"], Float[Array, ""], Bool[Array, ""]]:
-    """Factor `matrix(jitter)` with the least jitter that works: the factor, the jitter, success.
+    """`with_least_jitter` for the matrix `matrix(jitter)`."""
+    return with_least_jitter(lambda j: (cholesky(A := matrix(j)), jnp.diagonal(A)), scale)
 
+
+def with_least_jitter(
+    factorise: Callable[[Array], tuple[Array, Array]], scale: Float[Array, ""]
+) -> tuple[Float[Array, "n n"], Float[Array, ""], Bool[Array, ""]]:
+    """The first sound factor as jitter grows, that jitter, and success.
+
+    `factorise(jitter)` returns a Cholesky factor and the diagonal of its matrix.
     `scale` is the size of the diagonal. Jitter starts at sqrt(eps) of it, because less would lose
     more to rounding than it saves in bias. Not differentiable: use it inside an implicit rule.
     """
@@ -245,11 +290,9 @@ def jittered_cholesky(
     ladder = scale * jnp.array([0, 1, 10, 100], scale.dtype) * eps**0.5
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        A = matrix(ladder[carry[0]])
-        floor = 100 * eps * jnp.diagonal(A)
-        L = cholesky(A)
-        return carry[0] + 1, L, jnp.all(jnp.diagonal(L) ** 2 > floor)
+        L, diagonal = factorise(ladder[carry[0]])
+        return carry[0] + 1, L, jnp.all(jnp.diagonal(L) ** 2 > 100 * eps * diagonal)
 
-    start = (jnp.int32(0), jnp.zeros_like(jax.eval_shape(matrix, scale)), jnp.bool_(False))
+    start = (jnp.int32(0), jnp.zeros_like(jax.eval_shape(factorise, scale)[0]), jnp.bool_(False))
     tries, L, ok = lax.while_loop(lambda c: ~c[2] & (c[0] < len(ladder)), attempt, start)
     return L, ladder[tries - 1], ok

@@ -8,10 +8,11 @@ import itertools
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxreg.core.linalg import matmul
+from jaxreg.core.linalg import cho_solve, matmul
 from jaxreg.core.memory import on_cpu
 
 _LEAST_ROWS, _MOST_PANELS = 400, 10
@@ -49,3 +50,36 @@ class Panels(eqx.Module):
     def solve(self, B: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """(L Lᵀ)⁻¹ B."""
         return self.backward(self.forward(B))
+
+
+def solve_once(L: Float[Array, "n n"], B: Float[Array, "n k"]) -> Float[Array, "n k"]:
+    """(L Lᵀ)⁻¹ B, where one solve would not repay the copy that makes `Panels`."""
+    if len(L) < 3 * _LEAST_ROWS or not on_cpu():
+        return cho_solve(L, B)
+    return _substitute(L, _substitute(L, B, transposed=False), transposed=True)
+
+
+def _substitute(L: Array, B: Array, transposed: bool) -> Array:
+    n, size = len(L), _LEAST_ROWS
+
+    def place(i: Array) -> Array:
+        """The first row of block i. The last block overlaps the one before, and finds it again."""
+        first = jnp.minimum(i * size, n - size)
+        return n - size - first if transposed else first
+
+    def read(row: Array, column: Array) -> Array:
+        return lax.dynamic_slice(L, (column, row) if transposed else (row, column), (size, size))
+
+    def block(i: Array, X: Array) -> Array:
+        top = place(i)
+        X = lax.dynamic_update_slice_in_dim(X, jnp.zeros_like(X[:size]), top, 0)
+
+        def subtract(k: Array, rest: Array) -> Array:
+            part, known = read(top, place(k)), lax.dynamic_slice_in_dim(X, place(k), size)
+            return rest - (matmul(known.T, part).T if transposed else matmul(part, known))
+
+        rest = lax.fori_loop(0, i, subtract, lax.dynamic_slice_in_dim(B, top, size))
+        found = solve_triangular(read(top, top), rest, lower=True, trans=int(transposed))
+        return lax.dynamic_update_slice_in_dim(X, found, top, 0)
+
+    return lax.fori_loop(0, -(-n // size), block, jnp.zeros_like(B))

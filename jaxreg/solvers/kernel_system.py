@@ -12,13 +12,13 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.linalg import (
-    add_diagonal,
     cho_solve,
-    jittered_cholesky,
+    cholesky_of,
     safe_divide,
     weighted_mean,
+    with_least_jitter,
 )
-from jaxreg.core.panels import Panels
+from jaxreg.core.panels import solve_once
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
 from jaxreg.solvers.implicit import Implicit
@@ -46,14 +46,17 @@ Solution = tuple[Float[Array, "n k"], Float[Array, " k"]]
 
 def factor(kernel: Kernel, X: Array, w: Array, alpha: Array) -> Factor:
     """Factor the system, with jitter if it needs some. Not differentiable."""
-    root = jnp.sqrt(w)
+    root, own = jnp.sqrt(w), w * kernel.diag(X)
 
-    def matrix(jitter: Array) -> Array:
-        K = kernel.tile(X, X) * root[:, None] * root[None]
-        return add_diagonal(K, jnp.where(w > 0, alpha + jitter, 1))
+    def entries(rows: Array, columns: Array) -> Array:
+        return kernel.tile(X[rows], X[columns]) * root[rows][:, None] * root[columns][None]
 
-    scale = jnp.sum(w * kernel.diag(X)) / jnp.sum(w > 0).astype(w.dtype)
-    L, jitter, ok = jittered_cholesky(matrix, jnp.where(scale > 0, scale, 1))
+    def factorise(jitter: Array) -> tuple[Array, Array]:
+        diagonal = own + jnp.where(w > 0, alpha + jitter, 1)
+        return cholesky_of(entries, diagonal), diagonal
+
+    scale = jnp.sum(own) / jnp.sum(w > 0).astype(w.dtype)
+    L, jitter, ok = with_least_jitter(factorise, jnp.where(scale > 0, scale, 1))
     info = FitInfo.of(Status.CONVERGED, 1, jnp.zeros_like(jitter)).mark(Status.JITTERED, jitter > 0)
     return Factor(L, jitter, info.mark(Status.NOT_POSITIVE_DEFINITE, ~ok))
 
@@ -106,7 +109,7 @@ def inverse(
 def _solve(p: Problem) -> tuple[Solution, Factor]:
     f = factor(p.kernel, p.X, p.w, p.alpha)
     columns, level = right_sides(p)
-    a, b = combine(p, Panels.of(f.L).solve(columns), jnp.zeros_like(level))
+    a, b = combine(p, solve_once(f.L, columns), jnp.zeros_like(level))
     return (a, b + level), f
 
 
