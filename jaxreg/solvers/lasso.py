@@ -151,8 +151,13 @@ def judge(
 
     support = jnp.sum(coef != 0, dtype=jnp.int32)
     violators = jnp.sum((coef == 0) & (columns.pull(descent) > p.l1), dtype=jnp.int32)
-    size = support + jnp.minimum(violators, jnp.maximum(support // 2, _LEAST_NEW))
+    size = set_size(support, violators, _LEAST_NEW)
     return State(info, size, coef, descent, loss, jnp.minimum(progress, old.best), idle)
+
+
+def set_size(support: Array, violators: Array, least_new: int) -> Array:
+    """The next working set: the support, and up to half as many violators or `least_new`."""
+    return support + jnp.minimum(violators, jnp.maximum(support // 2, least_new))
 
 
 def _moments(p: Problem) -> Moments:
@@ -224,14 +229,15 @@ def _products(p: Problem, m: Moments, index: Any) -> tuple[Callable[[Array], Arr
         return predict, lambda v: centred_sums(p.X, m.centre, m.share * predict(v))
     X, centre, norm = p.X[:, index], m.centre[index], m.norm[index]
     A = (X - centre[None]) * jnp.sqrt(m.share)[:, None]
-    gram = None
-    if len(norm) < p.X.shape[1] and len(norm) <= 2 * len(p.y):
+    if len(norm) > 2 * len(p.y):
+        gram = None
+    elif len(norm) == p.X.shape[1]:
+        gram = matmul(A.T, A)  # at full precision, all columns need only one round
+    else:
         # It only proposes a move, and the next round starts from the exact gradient, so float32
-        # is enough. All columns at once would need only one round, and keep their precision.
+        # is enough.
         unit = (A * safe_divide(1.0, norm)[None]).astype(jnp.float32)
         gram = inner_products(unit, unit).astype(A.dtype) * norm[:, None] * norm[None]
-    elif len(norm) <= 2 * len(p.y):
-        gram = matmul(A.T, A)
 
     def curvature(v: Array) -> Array:
         return matmul(matmul(A, v), A) if gram is None else matmul(gram, v)

@@ -38,7 +38,7 @@ def _together(p: lasso.Problem, m: lasso.Moments, alphas: Array, members: lasso.
     running = members.info.running
     support = jnp.sum(jnp.any(members.coef != 0, axis=0), dtype=jnp.int32)
     violators = jnp.sum(_priority(p, m, alphas, members) > 0, dtype=jnp.int32) - support
-    size = support + jnp.minimum(violators, jnp.maximum(support // 2, 128))
+    size = lasso.set_size(support, violators, least_new=128)
     status = jnp.where(running.any(), Status.RUNNING, Status.CONVERGED)
     info = FitInfo.of(status, members.info.n_iter.max(), members.info.optimality.max())
     return _State(info, size, members)
