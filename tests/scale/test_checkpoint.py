@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jaxreg
+from jaxreg.solvers import driver
 from tests.support import table
 
 
@@ -19,7 +20,9 @@ def interrupt(info):
 
 
 @pytest.mark.parametrize("model", [jaxreg.MLP(max_iter=40, patience=None), jaxreg.RVR()])
-def test_a_resumed_fit_skips_the_saved_steps_and_ends_the_same(model, tmp_path):
+def test_a_resumed_fit_skips_the_saved_steps_and_ends_the_same(model, tmp_path, monkeypatch):
+    # One step a call, or a quick fit could end within the call that is interrupted.
+    monkeypatch.setattr(driver, "_SECONDS_A_CALL", 0)
     X, y, w = table()
     path, steps = tmp_path / "fit.npz", []
     with pytest.raises(KeyboardInterrupt), jaxreg.checkpoint(path), jaxreg.monitor(interrupt):
