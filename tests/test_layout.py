@@ -14,6 +14,8 @@ LAYERS = [
     "design",
     "core",
     "kernels",
+    "losses",
+    "penalties",
     "solvers",
     "models",
     "registry",
@@ -49,7 +51,7 @@ def imports(path):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_go_downward(layer):
-    for path in (PACKAGE / layer).rglob("*.py"):
+    for path in [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]:
         for name in imports(path):
             top, _, rest = name.partition(".")
             assert not name.startswith(("jax._src", "equinox.internal", "scipy", "statsmodels")), (

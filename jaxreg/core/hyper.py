@@ -27,14 +27,16 @@ class Domain:
     Args:
         text: The interval in words, as they follow "must be" in an error.
         low: The lower end.
-        high: The upper end, which belongs to the interval if it is finite.
-        includes_low: Whether the lower end belongs to it.
+        high: The upper end.
+        includes_low: Whether the lower end belongs to the interval.
+        includes_high: Whether the upper end does, if it is finite.
     """
 
     text: str
     low: float = -math.inf
     high: float = math.inf
     includes_low: bool = False
+    includes_high: bool = True
 
     def contains(self, value: Hyper) -> ArrayLike:
         """Whether each entry lies in the interval.
@@ -43,7 +45,8 @@ class Domain:
             value: A number or an array.
         """
         above = value >= self.low if self.includes_low else value > self.low
-        return above & (value <= self.high) & (value < math.inf)
+        below = value <= self.high if self.includes_high else value < self.high
+        return above & below & (value < math.inf)
 
     def unconstrain(self, value: Hyper) -> Array:
         """Map to the whole line: by the logit, the logarithm or the identity.
