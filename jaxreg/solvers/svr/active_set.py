@@ -60,7 +60,8 @@ class ActiveSet(eqx.Module):
 def classify(p: Problem, state: dual.State) -> tuple[Unknowns, ActiveSet]:
     """Read the unknowns and the active set off a solver's last state."""
     a = state.a
-    free = dual.is_free(a, p.bound)
+    # With a centre there is no epsilon, and so nothing holds a dual at 0.
+    free = dual.is_free(a, p.bound) if p.centre is None else jnp.abs(a) < p.bound
     epsilon = p.l1_weight
     by_sign = (dual.current_epsilon(p, a, state.residual) > 0) & (p.epsilon is None)
     members = (dual.groups(a, by_sign) & free[None]).astype(a.dtype)
@@ -105,7 +106,7 @@ def _tightest_rows(a: Array, limits: dual.Sides) -> tuple[Int[Array, "2 2"], Flo
 
 def residual(unknowns: Unknowns, active: ActiveSet, p: Problem) -> Unknowns:
     """The errors of the equations. An unknown that has no equation is required to be 0."""
-    a = active.all_duals(unknowns, p)
+    a = p.coefficients(active.all_duals(unknowns, p))
     groups = (active.groups & active.has_free[:, None]).astype(a.dtype)
     # The free rows go first, so that the product can stop after them.
     order = jnp.argsort(~active.free, stable=True)

@@ -4,6 +4,10 @@
 
 nu-SVR has no epsilon term. It has the constraint |a|₁ ≤ budget, whose multiplier is epsilon.
 
+A loss with unequal slopes, such as a quantile's, confines each coefficient of the fit to an
+interval that is not centred on 0. The duals are then measured from its `centre`, so their box is
+symmetric as before, and a + centre takes the place of a in Ka, yᵀa and Σa. Epsilon must be 0.
+
 | code | meaning |
 | --- | --- |
 | `a` | The duals. LIBSVM has two for each row, and a is their difference. |
@@ -47,6 +51,16 @@ class Problem(eqx.Module):
     start: Float[Array, " n"] | None = None
     """Feasible duals to start from, in place of 0."""
     solver: str = eqx.field(static=True, default="auto")
+    centre: Float[Array, " n"] | None = None
+    """The middle of each coefficient's interval, if that is not 0. It needs a `start`."""
+
+    def coefficients(self, a: Float[Array, " n"]) -> Float[Array, " n"]:
+        """The fit's coefficients at these duals.
+
+        K centre is n times as large as a coefficient, and K a cancels it. So the two are added
+        before any product or sum, or float32 would lose the residuals.
+        """
+        return a if self.centre is None else a + self.centre
 
     @property
     def n_present(self) -> Int[Array, ""]:
@@ -74,7 +88,8 @@ class Sides(NamedTuple):
 
 
 def objective(p: Problem, state: State) -> Array:
-    return jnp.sum(p.l1_weight * jnp.abs(state.a) - state.a * (p.y + state.residual) / 2)
+    coef = p.coefficients(state.a)
+    return jnp.sum(p.l1_weight * jnp.abs(coef) - coef * (p.y + state.residual) / 2)
 
 
 def is_free(a: Array, bound: Array) -> Bool[Array, " n"]:
@@ -95,7 +110,7 @@ def groups(a: Array, by_sign: Bool[Array, ""]) -> Bool[Array, "2 n"]:
 
 
 def group_sums(p: Problem, by_sign: Bool[Array, ""]) -> Float[Array, " 2"]:
-    """What the duals of each of the `groups` must sum to."""
+    """What the coefficients of each of the `groups` must sum to."""
     if p.budget is None:
         return jnp.zeros(2, p.y.dtype)
     return jnp.where(by_sign, jnp.stack([p.budget, -p.budget]) / 2, 0)
@@ -111,14 +126,18 @@ def slack(p: Problem, a: Array) -> Array:
 
 def feasible(p: Problem, a: Array) -> Array:
     """Duals that are within their bounds, shrunk if need be until their sums are right too."""
-    positive = jnp.sum(jnp.maximum(a, 0))
-    negative = jnp.sum(jnp.maximum(-a, 0))
+    coef = p.coefficients(a)
+    positive = jnp.sum(jnp.maximum(coef, 0))
+    negative = jnp.sum(jnp.maximum(-coef, 0))
     allowed = jnp.minimum(positive, negative)
     if p.budget is not None:
         allowed = jnp.minimum(allowed, p.budget / 2)
-    own = jnp.where(a > 0, positive, negative)
+    own = jnp.where(coef > 0, positive, negative)
     is_excess = own - allowed > ROUNDING_UNITS * eps_of(a) * own
-    return jnp.where(is_excess, a * safe_divide(allowed, own), a)
+    shrunk = coef * safe_divide(allowed, own)
+    if p.centre is not None:
+        shrunk = jnp.clip(shrunk - p.centre, -p.bound, p.bound)
+    return jnp.where(is_excess, shrunk, a)
 
 
 def intercept_limits(a: Array, residual: Array, bound: Array, epsilon: Array) -> Sides:

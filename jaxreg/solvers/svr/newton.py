@@ -157,7 +157,7 @@ def _newton_step(p: Problem, state: State, it: Iterate, capacity: int) -> Iterat
         a = _proximal(p, it, it.residual - t * K_direction).a
         return jnp.sum(K_direction * (it.v + t * direction - a))
 
-    t = _line_search(merit_slope, like=it.sigma)
+    t = line_search(merit_slope, like=it.sigma)
     return dataclasses.replace(it, v=it.v + t * direction, residual=it.residual - t * K_direction)
 
 
@@ -184,7 +184,7 @@ def _free_correction(p: Problem, state: State, sigma: Array, capacity: int) -> F
     return jnp.zeros_like(state.a).at[free].set(x, mode="drop")
 
 
-def _line_search(slope: Callable[[Array], Array], like: Array) -> Array:
+def line_search(slope: Callable[[Array], Array], like: Array) -> Array:
     """About where the slope crosses 0 in (0, 1], found by bisecting the length's logarithm."""
     shortest = jnp.full_like(like, -32)
     longest = jnp.full_like(like, 0.1)
@@ -208,7 +208,7 @@ def _proximal(p: Problem, it: Iterate, residual: Array) -> _Proximal:
     # at which each sign spends half the budget. One bisection finds them all.
     def excess(unknowns: Array) -> Array:
         intercept, *edges = unknowns
-        sums = [jnp.sum(above(intercept + epsilon) - below(intercept - epsilon))]
+        sums = [jnp.sum(p.coefficients(above(intercept + epsilon) - below(intercept - epsilon)))]
         if p.budget is not None:
             upper, lower = edges
             sums += [jnp.sum(above(upper)) - p.budget / 2, p.budget / 2 - jnp.sum(below(lower))]
@@ -230,6 +230,6 @@ def _balanced(p: Problem, point: _Proximal) -> Array:
     a = point.a
     groups = dual.groups(a, point.by_sign).astype(a.dtype)
     free = groups * dual.is_free(a, p.bound)[None]
-    missing = dual.group_sums(p, point.by_sign) - matmul(groups, a)
+    missing = dual.group_sums(p, point.by_sign) - matmul(groups, p.coefficients(a))
     moved = a + matmul(safe_divide(missing, free.sum(axis=1)), free)
     return jnp.clip(moved, -p.bound * (a < 0), p.bound * (a > 0))

@@ -20,6 +20,7 @@ from jaxreg.solvers.svr.schedule import minimise
 
 class Solution(NamedTuple):
     a: Float[Array, " n"]
+    """The fit's coefficients: the duals, plus any `centre`."""
     intercept: Float[Array, ""]
     epsilon: Float[Array, ""]
     info: FitInfo
@@ -42,7 +43,7 @@ def _optimum(p: Problem) -> tuple[Unknowns, ActiveSet]:
 
 @program
 def _with_tube(unknowns: Unknowns, active: ActiveSet, p: Problem) -> Solution:
-    a = active.all_duals(unknowns, p)
+    a = p.coefficients(active.all_duals(unknowns, p))
 
     def middles_of_intervals() -> Array:
         """A group with no free row takes the middle of the interval that its two ends allow."""
@@ -65,12 +66,13 @@ def _with_tube(unknowns: Unknowns, active: ActiveSet, p: Problem) -> Solution:
 def _no_worse_than_a_constant(solution: Solution, active: ActiveSet, p: Problem) -> Solution:
     """Replace an unfinished fit by the best constant, if that has the lower primal objective."""
     y, bound, epsilon = lax.stop_gradient((p.y, p.bound, solution.epsilon))
+    tilt = 0 if p.centre is None else lax.stop_gradient(p.centre)
 
     def loss(error: Array) -> Array:
-        return jnp.sum(bound * jnp.maximum(jnp.abs(error) - epsilon, 0))
+        return jnp.sum(bound * jnp.maximum(jnp.abs(error) - epsilon, 0) + tilt * error)
 
     def minus_slope(constant: Array) -> Array:
-        return jnp.sum(bound * jnp.sign(y - constant) * (jnp.abs(y - constant) > epsilon))
+        return jnp.sum(bound * jnp.sign(y - constant) * (jnp.abs(y - constant) > epsilon) + tilt)
 
     reach = jnp.max(jnp.abs(y) * (bound > 0))
     constant = dual.bisect(minus_slope, -reach, reach, jnp.finfo(y.dtype).nmant)
