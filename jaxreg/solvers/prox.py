@@ -21,6 +21,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, PyTree
 
+from jaxreg.runtime.linalg import safe_divide
+
+_POWER_STEPS = 12
+
 Prox = Callable[[PyTree, PyTree], PyTree]
 """`prox(point, step)` minimises penalty(x) + |x - point|² / (2 step)."""
 
@@ -112,6 +116,16 @@ def proximal_gradient(
         return updates, state._replace(iterate=iterate, momentum=next_momentum)
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def largest_eigenvalue(product: Callable[[Array], Array], like: Array) -> Array:
+    """The power method's estimate, which is never too high, for vectors shaped `like`."""
+
+    def power(_: int, v: Array) -> Array:
+        return product(safe_divide(v, jnp.linalg.norm(v)))
+
+    patternless = jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2) + 0.5
+    return jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_STEPS, power, patternless))
 
 
 def _is_schedule(step_size: PyTree, params: PyTree) -> bool:

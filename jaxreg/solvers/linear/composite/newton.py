@@ -1,0 +1,264 @@
+"""The proximal Newton method on working sets of columns, for a smooth loss.
+
+Each round takes the support and the worst violators of the optimality conditions, minimises the
+penalty plus a quadratic model of the loss on those columns, and searches along the line to that
+minimum. One pass over X then gives the optimality of the whole problem and the next violators. The
+size of a working set is the driver's `capacity`.
+
+The model's curvature starts as that of iteratively reweighted least squares, and becomes Newton's
+as whole steps succeed, in the manner of Levenberg and Marquardt.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.robust import bulk
+from jaxreg.design import (
+    Moments,
+    as_design,
+    centred_product,
+    centred_sums,
+    column_moments,
+    columns,
+    weighted_mean,
+)
+from jaxreg.losses import Squared
+from jaxreg.runtime import program
+from jaxreg.runtime.device import profile
+from jaxreg.runtime.linalg import eps_of, per_row, safe_divide
+from jaxreg.runtime.tracing import when
+from jaxreg.solvers import driver
+from jaxreg.solvers.linear.composite import quadratic
+from jaxreg.solvers.linear.composite.curvature import curvature_at
+from jaxreg.solvers.linear.composite.problem import (
+    Coef,
+    Misfit,
+    PerTarget,
+    Problem,
+    Rows,
+    each_target,
+)
+from jaxreg.solvers.linear.composite.quadratic import Gauge
+from jaxreg.solvers.linear.lasso.working_sets import set_size, working_set
+
+_PATIENCE = 6
+"""The rounds without progress after which the solver has stalled."""
+_INNER_TOL = 0.1
+"""The share of `tol` to which a model is solved, so that rounding seldom adds a round."""
+_INNER_PROGRESS = 0.01
+"""A model that is not the whole problem is solved to this share of the optimality."""
+_MOST_HALVINGS = 30
+
+
+class Frame(eqx.Module):
+    """What stays the same from round to round."""
+
+    misfit: Misfit
+    moments: Moments
+    origin: PerTarget
+    """A typical target, from which the level is measured."""
+    pull: PerTarget
+    """The root mean square of the loss's slope at the start: the unit of the gradient."""
+
+
+class Point(NamedTuple):
+    coef: Coef
+    level: PerTarget
+    """The prediction at the centre of X, less the frame's origin."""
+    residual: Rows
+    """0 in rows of weight 0."""
+    scale: PerTarget
+    gradient: Coef
+    level_gradient: PerTarget
+
+
+class State(driver.State):
+    point: Point
+    gauge: Gauge
+    violation: Float[Array, " d"]
+    damping: Float[Array, ""]
+    best: Float[Array, ""]
+    """The least optimality so far."""
+    idle_rounds: Int[Array, ""]
+
+
+def _residual(p: Problem, origin: PerTarget, level: PerTarget, fit: Rows) -> Rows:
+    return jnp.where(per_row(p.w > 0, fit), p.y - origin[None] - level[None] - fit, 0)
+
+
+def _evaluate(p: Problem, frame: Frame, coef: Coef, level: PerTarget, fit: Rows) -> Point:
+    """The point whose centred predictions are `fit`. It takes one pass over X."""
+    misfit, moments = frame.misfit, frame.moments
+    residual = _residual(p, frame.origin, level, fit)
+    scale = misfit.scale(residual)
+    force = -misfit.weighted(misfit.slope(residual, scale))
+    gradient = each_target(lambda u: centred_sums(p.X, moments.centre, u, moments.near_zero), force)
+    return Point(coef, level, residual, scale, gradient, jnp.sum(force, axis=0) * p.fit_intercept)
+
+
+def _judge(p: Problem, frame: Frame, point: Point, n_iter: Array) -> State:
+    """The state at a point, as if it were the first.
+
+    The optimality is the length of a proximal step over its step size, which without a penalty is
+    the gradient. It is taken for columns of unit variance, in the unit `pull`, and less what the
+    rounding of the residuals explains.
+    """
+    misfit, variance = frame.misfit, frame.moments.variance
+    h = misfit.curvature(point.residual, point.scale, damping=1)
+    step = quadratic.steps_for(p.penalty, jnp.max(misfit.mean(h)) * variance, point.coef)
+    norm = jnp.sqrt(jnp.where(variance > 0, variance, jnp.max(variance)))
+    gauge = Gauge(step, step * per_row(jnp.where(norm > 0, norm, 1), step) * frame.pull[None])
+    violation = gauge.violations(p.penalty, point.coef, point.gradient)
+
+    terms = jnp.sqrt(jnp.sum(per_row(variance, point.coef) * point.coef**2, axis=0))
+    felt = misfit.mean(misfit.curvature(point.residual, point.scale))
+    rounding = 2 * eps_of(h) * felt * (terms + jnp.abs(point.level))
+    worst = jnp.maximum(jnp.max(violation, axis=0), jnp.abs(point.level_gradient) / frame.pull)
+    optimality = jnp.maximum(jnp.max(worst - rounding / frame.pull), 0)
+
+    violation = jnp.max(violation.reshape(len(variance), -1), axis=1)
+    in_support = _support(point.coef)
+    size = set_size(in_support, ~in_support & (violation > 0), profile().lasso.least_new_columns)
+    return State(
+        info=FitInfo.after_step(n_iter, optimality, p.tol, p.max_iter),
+        size=size,
+        point=point,
+        gauge=gauge,
+        violation=violation,
+        damping=jnp.ones_like(optimality),
+        best=optimality,
+        idle_rounds=jnp.int32(0),
+    )
+
+
+def _support(coef: Coef) -> Bool[Array, " d"]:
+    return jnp.any(coef.reshape(len(coef), -1) != 0, axis=1)
+
+
+@program
+def start(p: Problem) -> tuple[Frame, State]:
+    """The frame, and the state at the allowed coefficients that are nearest to 0."""
+    moments = column_moments(p.X, p.w, centred=p.fit_intercept)
+    least_scale = None
+    if type(p.loss) is Squared:
+        origin = weighted_mean(p.y, p.w)
+    else:
+        origin, spread, *_ = each_target(lambda y: bulk(y, p.w), p.y)
+        if p.fit_scale:
+            spread = jnp.where(spread > 0, spread, jnp.where(origin == 0, 1, jnp.abs(origin)))
+            least_scale = max(1e-8, 100 * eps_of(spread)) * spread
+    origin = origin * p.fit_intercept
+    misfit = Misfit(p.loss, p.w / jnp.sum(p.w), least_scale)
+
+    zero = jnp.zeros(p.X.shape[1:] + p.y.shape[1:], p.y.dtype)
+    coef = p.penalty.prox(zero, quadratic.steps_for(p.penalty, moments.variance, zero))
+
+    def predicted(_: Rows) -> Rows:
+        return each_target(lambda v: centred_product(p.X, moments.centre, v), coef)
+
+    fit = when(jnp.any(coef != 0), predicted, jnp.zeros_like(p.y))
+    frame = Frame(misfit, moments, origin, pull=jnp.ones_like(origin))
+    point = _evaluate(p, frame, coef, jnp.zeros_like(origin), fit)
+    slope = jnp.abs(misfit.slope(point.residual, point.scale))
+    peak = jnp.max(slope, axis=0)  # divided out first, so that no square overflows
+    pull = peak * jnp.sqrt(misfit.mean(safe_divide(slope, peak[None]) ** 2))
+    # A constant target beside others takes their unit.
+    pull = jnp.where(pull > 0, pull, jnp.where(jnp.max(pull) > 0, jnp.max(pull), 1))
+    frame = dataclasses.replace(frame, pull=pull)
+    state = _judge(p, frame, point, jnp.int32(0))
+    overflowed = ~jnp.isfinite(jnp.sum(moments.variance) + jnp.sum(pull))
+    return frame, dataclasses.replace(state, info=state.info.mark(Status.NOT_FINITE, overflowed))
+
+
+def capacities(p: Problem) -> tuple[int, ...]:
+    """The sizes of working set that may be compiled."""
+    d, choices = p.X.shape[1], profile().lasso
+    if not (p.penalty._is_sparse() and as_design(p.X).is_copyable):
+        return (d,)
+    return driver.ladder(choices.least_new_columns, d, choices.capacity_growth)
+
+
+class _Search(NamedTuple):
+    length: Float[Array, ""]
+    change: Float[Array, ""]
+    rounding: Float[Array, ""]
+
+
+def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
+    """One round."""
+    p, frame = context
+    misfit, point = frame.misfit, state.point
+    n, d = p.X.shape
+    priority = jnp.where(_support(point.coef), jnp.inf, state.violation).astype(jnp.float32)
+    index = working_set(priority, capacity)
+    X, penalty = p.X, p.penalty
+    if not isinstance(index, slice):
+        X, penalty = columns(X, index), penalty._on_columns(index, d)
+    centre, origin = frame.moments.centre[index], point.coef[index]
+
+    stored = capacity <= 2 * n and as_design(X).gram_is_affordable
+    curvature = curvature_at(
+        X,
+        centre,
+        misfit,
+        point.residual,
+        damping=state.damping,
+        fit_intercept=p.fit_intercept,
+        stored=stored,
+    )
+    model = quadratic.Model(
+        penalty,
+        origin,
+        gradient=curvature.reduced(point.gradient[index], point.level_gradient),
+        hessian_times=lambda v: curvature.times(X, centre, v),
+        diagonal=curvature.diagonal(X, centre),
+        product_entries=capacity**2 if stored else 2 * as_design(X).resident,
+    )
+    is_whole = (type(p.loss) is Squared) & jnp.all(state.violation.at[index].set(0) <= 0)
+    rough_goal = jnp.where(is_whole, 0, _INNER_PROGRESS * state.info.optimality)
+    gauge = Gauge(state.gauge.step[index], state.gauge.unit[index])
+    proposal = quadratic.minimise(model, gauge, jnp.maximum(_INNER_TOL * p.tol, rough_goal))
+
+    def predicted(coef: Coef) -> Rows:
+        return each_target(lambda v: centred_product(X, centre, v), coef)
+
+    def towards_proposal(length: Array) -> Coef:
+        return jnp.where(length == 1, proposal, origin + length * (proposal - origin))
+
+    level_move = curvature.level_move(proposal - origin, point.level_gradient)
+    fit_move = predicted(proposal - origin) + level_move[None]
+    fit_move = jnp.where(per_row(p.w > 0, fit_move), fit_move, 0)
+    before = penalty(origin)
+
+    def halved(last: _Search) -> _Search:
+        length = last.length / 2
+        change, rounding = misfit.change(point.residual, point.scale, -length * fit_move)
+        change += penalty(towards_proposal(length)) - before
+        return _Search(length, change, rounding + 8 * eps_of(change) * jnp.abs(before))
+
+    def rises(search: _Search) -> Array:
+        return ~(search.change <= search.rounding)
+
+    untried = _Search(*jnp.array([2, jnp.inf, 0], p.y.dtype))
+    search = lax.while_loop(lambda s: rises(s) & (s.length > 0.5**_MOST_HALVINGS), halved, untried)
+    coef = jnp.where(rises(search), origin, towards_proposal(search.length))
+    level = point.level + jnp.where(rises(search), 0, search.length * level_move)
+    point = _evaluate(p, frame, point.coef.at[index].set(coef), level, predicted(coef))
+
+    new = _judge(p, frame, point, state.info.n_iter + 1)
+    improved = (search.change < -search.rounding) | (new.best < 0.9 * state.best)
+    idle_rounds = jnp.where(improved, 0, state.idle_rounds + 1)
+    damping = state.damping * jnp.where(search.length == 1, 0.1, 2 / search.length)
+    return dataclasses.replace(
+        new,
+        info=new.info.mark(Status.STALLED, new.info.running & (idle_rounds >= _PATIENCE)),
+        damping=jnp.clip(damping, eps_of(damping) ** 0.75, 1),
+        best=jnp.minimum(new.best, state.best),
+        idle_rounds=idle_rounds,
+    )
