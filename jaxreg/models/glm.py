@@ -199,6 +199,12 @@ def _fit(model: GLM, data: Data, key: PRNGKeyArray, *, offset: Input, uncast: GL
     return fitted
 
 
+def problem_of(model: GLM, data: Data, offset: Array | None) -> glm.Problem:
+    """The objective that `model` minimises on checked data, without X."""
+    any_route = _Route(penalised=True, proximal=True, wide=False, exact_hessian=False)
+    return _pose(model, data, offset, any_route)[0]
+
+
 @program
 def _pose(
     model: GLM, data: Data, offset: Array | None, route: _Route

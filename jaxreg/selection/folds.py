@@ -133,6 +133,18 @@ class Folds(eqx.Module):
         return Folds(train, real, self.test, self.test_real)
 
 
+class EachRow(Folds):
+    """What cv="loo" stands for: one fold, in which a single fit to all rows leaves out each."""
+
+    @classmethod
+    def of(cls, n: int) -> "EachRow":
+        rows, real = np.arange(n, dtype=np.int32)[None], np.ones((1, n), bool)
+        return cls(rows, real, rows, real)
+
+    def training_on(self, length: int) -> Folds:
+        return self
+
+
 CV: TypeAlias = int | Splitter | ScikitSplitter | Iterable[object] | Folds
 """A number of folds, a splitter, a fold label for each row, or (train, test) row numbers."""
 
@@ -140,6 +152,10 @@ CV: TypeAlias = int | Splitter | ScikitSplitter | Iterable[object] | Folds
 def _splits(cv: object, n: int) -> list[Split]:
     if isinstance(cv, Integral):
         cv = KFold(int(cv))
+    if isinstance(cv, str) and cv == "loo":
+        raise ValueError(
+            'Only cross_validate, grid_search and tune take cv="loo". Give a number of folds.'
+        )
     if isinstance(cv, Splitter):
         return list(cv.splits(n))
     if isinstance(cv, ScikitSplitter):

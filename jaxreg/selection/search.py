@@ -24,7 +24,7 @@ from jaxreg.registry.recipes import Grid
 from jaxreg.registry.sweeps import Predict, Sweep
 from jaxreg.runtime import is_eager, program, shapes
 from jaxreg.runtime.device import profile
-from jaxreg.selection import batching, comparability, pooling
+from jaxreg.selection import batching, comparability, held_out, pooling
 from jaxreg.selection.folds import CV
 from jaxreg.selection.metrics import Metric, name_of, sign_of
 from jaxreg.selection.study import Preprocess, Side, Study
@@ -177,6 +177,9 @@ def _evaluate(
     as_a_fit = _like_the_refit(compact, len(data.y))
     # A sweep gives the predictions of one target, and takes no offset.
     may_sweep = data.y.ndim == 1 and not study.whole.per_row and metric != "log_density"
+    if study.leaves_one_out:
+        # Outside a batch, the work is sized to the active set, and a doubtful row can be refitted.
+        may_sweep, batch_size = False, 1 if batch_size is None else batch_size
     done = 0
     for lines in _groups(models, may_sweep):
         members = np.array([line.members for line in lines])
@@ -250,7 +253,7 @@ def grid_search(
         X: The features, with a row for each sample.
         y: The targets.
         sample_weight: The weight of each row, in the fits and in the scores.
-        cv: The folds, as for `cross_validate`.
+        cv: The folds, as for `cross_validate`. With "loo", each candidate takes one fit.
         metric: One metric of `cross_validate`. A function is a loss, so its least value wins.
         preprocess: Such as `jaxreg.standardize`. It is learned anew inside each fold.
         offset: A GLM's offset for each row.
@@ -272,6 +275,7 @@ def grid_search(
         model = study.with_kernel(model)
     models = [replace(model, settings) for settings in candidates]
     comparability.refuse_candidates(models, names, metric)
+    held_out.check_selection(study, *models)
     comparability.refuse_equal_targets(study, metric)
     scores, statuses = _evaluate(
         study, models, metric, batch_size=batch_size, progress=progress, mesh=mesh

@@ -14,14 +14,14 @@ from jaxreg.core import checks
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.capabilities import has_std
 from jaxreg.core.checks import Data, Input
-from jaxreg.core.columns import matched
+from jaxreg.core.columns import matched, names_of
 from jaxreg.core.hyper import Hyper, replace
 from jaxreg.design.products import weighted_mean, weighted_variance
 from jaxreg.kernels import Kernel, default_kernel
 from jaxreg.runtime import keys, program, shapes
 from jaxreg.runtime.linalg import safe_sqrt
 from jaxreg.runtime.tracing import is_traced
-from jaxreg.selection.folds import CV, Folds, make_folds
+from jaxreg.selection.folds import CV, EachRow, Folds, make_folds
 
 Preprocess = Callable[[Array, Array], Callable[[Array], Array]]
 """`preprocess(X, weights)` learns from training rows, and returns the map to apply to any rows."""
@@ -178,6 +178,11 @@ class Study(eqx.Module):
             if per_row["offset"].shape != (n,):
                 raise ValueError(f"offset must have shape ({n},); got {per_row['offset'].shape}.")
             checks.refuse_non_finite(per_row["offset"], "offset")
+        key = keys.default() if key is None else key
+        if isinstance(cv, str) and cv == "loo":
+            if n < 2 or (not is_traced(data.w) and np.count_nonzero(np.asarray(data.w)) < 2):
+                raise ValueError("Leave-one-out needs two rows or more of positive weight.")
+            return cls(Side(data, per_row), EachRow.of(n), preprocess, key)
         if isinstance(model, _HasNoise) and np.ndim(model.noise):
             raise ValueError("Folds cannot split a noise for each row. Give sample_weight instead.")
         folds = make_folds(cv, n)
@@ -186,13 +191,55 @@ class Study(eqx.Module):
             for name, rows in (("training", folds.train), ("test", folds.test)):
                 if not (present := (w[rows] > 0).any(axis=1)).all():
                     raise ValueError(f"Every {name} row of fold {present.argmin()} has weight 0.")
-        return cls(Side(data, per_row), folds, preprocess, keys.seeded() if key is None else key)
+        return cls(Side(data, per_row), folds, preprocess, key)
+
+    @classmethod
+    def scored_on(
+        cls,
+        validation: tuple[Input, ...] | None,
+        model: Model,
+        X: Input,
+        y: Input,
+        sample_weight: Input,
+        *,
+        cv: CV,
+        **options: Any,
+    ) -> tuple["Study", "Study"]:
+        """The study of the training rows, and the one that scores on `validation` if it is given.
+
+        That has one fold, which trains on all of the first study's rows.
+        """
+        if validation is None:
+            study = cls.of(model, X, y, sample_weight, cv=cv, **options)
+            return study, study
+        if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
+            raise ValueError("validation must be (X, y) or (X, y, weights).")
+        if options["offset"] is not None:
+            raise ValueError("With an offset, give the validation rows as cv=[(train, test)].")
+        study = cls.of(model, X, y, sample_weight, cv="loo", **options)  # its folds are not used
+        train = study.whole.data
+        rows, targets, weights = (*validation, None)[:3]
+        rows = matched(rows, names_of(X), "The validation X")
+        test = checks.as_data(rows, targets, weights, many_targets=model.many_targets)
+        if (train.X.shape[1:], train.y.shape[1:]) != (test.X.shape[1:], test.y.shape[1:]):
+            raise ValueError(
+                "The validation rows must have the same features and targets as X and y."
+            )
+        both = jax.tree.map(lambda a, b: jnp.concatenate([a, b.astype(a.dtype)]), train, test)
+        split = np.arange(len(train.y)), np.arange(len(train.y), len(both.y))
+        return study, cls.of(model, both.X, both.y, both.w, cv=[split], **options)
+
+    @property
+    def leaves_one_out(self) -> bool:
+        """Whether each row is held out of one fit to all rows, in place of folds."""
+        return isinstance(self.folds, EachRow)
 
     def padded(self) -> "Study":
         """The study for its folds alone, with rows that none of them reads, up to a rung."""
         X = self.whole.data.X
         length = shapes.FEW_PASSES.length_for(X, X.shape[1])
-        if length is None or any(map(is_traced, jax.tree.leaves(self.whole))):
+        traced = any(map(is_traced, jax.tree.leaves(self.whole)))
+        if length is None or traced or self.leaves_one_out:
             return self
         whole = jax.tree.map(lambda array: shapes.padded(array, length), self.whole)
         return dataclasses.replace(self, whole=whole)

@@ -15,14 +15,14 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.capabilities import HasEvidence
-from jaxreg.core.checks import Input, as_data
-from jaxreg.core.columns import matched, named, names_of
+from jaxreg.core.checks import Input
+from jaxreg.core.columns import named, names_of
 from jaxreg.core.errors import ConvergenceWarning, FitError, quietly, warn
 from jaxreg.core.hyper import Hyper, hyperparameters, replace
 from jaxreg.core.info import Status
 from jaxreg.design.placement import where_the_data_lie
 from jaxreg.runtime import program
-from jaxreg.selection import comparability
+from jaxreg.selection import comparability, held_out
 from jaxreg.selection.folds import CV
 from jaxreg.selection.metrics import Metric, name_of, sign_of
 from jaxreg.selection.study import Preprocess, Study
@@ -300,13 +300,11 @@ def tune(
     deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
     if metric != "evidence":
         name_of(metric)
-    cv = cv if validation is None else 2  # any folds will do, as the validation rows replace them
-    study = scoring = Study.of(
-        model, X, y, sample_weight, cv=cv, preprocess=preprocess, offset=offset, key=key
+    study, scoring = Study.scored_on(
+        validation, model, X, y, sample_weight, cv=cv, preprocess=preprocess, offset=offset, key=key
     )
-    if validation is not None:
-        rows = matched(validation[0], names_of(X), "The validation X")
-        scoring = _with_validation(study, model, rows, *validation[1:])
+    if metric != "evidence":
+        held_out.check_selection(scoring, model)
     dtype = study.whole.data.y.dtype
     model = study.with_kernel(model)
     start = _start(model, over, dtype)
@@ -345,26 +343,4 @@ def tune(
         loss=descents.least_loss,
         stopped=stopped,
         history=np.array(descents.history),
-    )
-
-
-def _with_validation(study: Study, model: Model, X: Input, y: Input, w: Input = None) -> Study:
-    """A study of one fold, which trains on all of the given study's rows and tests on these."""
-    train = study.whole.data
-    test = as_data(X, y, w, many_targets=model.many_targets)
-    if study.whole.per_row:
-        raise ValueError("With an offset, give the validation rows as cv=[(train, test)].")
-    if (train.X.shape[1:], train.y.shape[1:]) != (test.X.shape[1:], test.y.shape[1:]):
-        raise ValueError("The validation rows must have the same features and targets as X and y.")
-    both = jax.tree.map(lambda a, b: jnp.concatenate([a, b.astype(a.dtype)]), train, test)
-    split = np.arange(len(train.y)), np.arange(len(train.y), len(both.y))
-    return Study.of(
-        model,
-        both.X,
-        both.y,
-        both.w,
-        cv=[split],
-        preprocess=study.preprocess,
-        offset=None,
-        key=study.key,
     )

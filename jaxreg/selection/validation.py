@@ -15,7 +15,7 @@ from jaxreg.core.errors import ConvergenceWarning, FitError, warn
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.design.placement import where_the_data_lie
 from jaxreg.runtime.tracing import is_traced
-from jaxreg.selection import batching, pooling
+from jaxreg.selection import batching, held_out, pooling
 from jaxreg.selection.folds import CV, Folds
 from jaxreg.selection.metrics import Metric, name_of, score
 from jaxreg.selection.study import Preprocess, Side, Study
@@ -76,10 +76,23 @@ def scored(metric: Metric, fitted: Fitted | None, test: Side, prediction: Array)
     )
 
 
-def fold_task(shared: tuple[Study, Model, Sequence[Metric]], k: Array) -> FoldResults:
+Trial = tuple[Study, Model, Sequence[Metric]]
+"""What the folds have in common."""
+
+
+def fold_task(trial: Trial, k: Array) -> FoldResults:
     """Fit fold k's training rows, and score its test rows by each metric."""
-    study, model, wanted = shared
-    train, test = study.fold(k)
+    study, model, wanted = trial
+    if not study.leaves_one_out:
+        return fit_and_score(trial, *study.fold(k))
+    found = held_out.each_row(study, model)
+    scores = [found.score(metric) for metric in wanted]
+    return FoldResults(scores, found.prediction, found.info, found.fitted.size)
+
+
+def fit_and_score(trial: Trial, train: Side, test: Side) -> FoldResults:
+    """Fit one side, and score the other by each metric."""
+    study, model, wanted = trial
     fitted = study.fit(model, train)
     prediction = fitted.predict(test.data.X, **test.per_row)
     scores = [scored(metric, fitted, test, prediction) for metric in wanted]
@@ -91,6 +104,7 @@ def run_folds(
     model: Model,
     wanted: Sequence[Metric],
     *,
+    task: batching.Task[Trial] = fold_task,
     batch_size: int | None = None,
     progress: batching.Progress | None = None,
 ) -> FoldResults:
@@ -98,7 +112,7 @@ def run_folds(
     data = study.whole.data
     computed = tuple(pooling.stand_in(metric, data.y, data.w, study.folds) for metric in wanted)
     results: FoldResults = batching.run(
-        fold_task,
+        task,
         (study.padded(), model, computed),
         np.arange(len(study.folds), dtype=np.int32),
         batch_size=batch_size,
@@ -150,7 +164,8 @@ def cross_validate(
         y: The targets.
         sample_weight: The weight of each row, in the fits and in the scores.
         cv: A number of shuffled folds; `KFold`, `GroupFolds`, `TimeFolds` or a scikit-learn
-            splitter; a fold label for each row; or a list of (train, test) row numbers.
+            splitter; a fold label for each row; or a list of (train, test) row numbers. "loo"
+            scores the predictions of `leave_one_out`, as one fold.
         metrics: Any of "mse", "rmse", "mae", "r2", "correlation", "deviance" and "log_density",
             or functions `f(y, prediction, weights)`.
         preprocess: Such as `jaxreg.standardize`. It is learned anew inside each fold.
@@ -164,8 +179,9 @@ def cross_validate(
     study = Study.of(
         model, X, y, sample_weight, cv=cv, preprocess=preprocess, offset=offset, key=key
     )
+    held_out.check_selection(study, model)
     results = run_folds(study, model, wanted, batch_size=batch_size, progress=progress)
-    _report_folds(results.info, type(model).__name__)
+    report_folds(results.info, type(model).__name__)
     return CrossValidation(
         scores=dict(zip(names, results.scores, strict=True)),
         info=results.info,
@@ -176,7 +192,7 @@ def cross_validate(
     )
 
 
-def _report_folds(info: FitInfo, name: str) -> None:
+def report_folds(info: FitInfo, name: str) -> None:
     """Raise if every concrete fit failed, and warn if any did not converge."""
     if is_traced(info.status) or np.all(info.converged):
         return

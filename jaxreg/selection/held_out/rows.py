@@ -1,0 +1,158 @@
+"""The fit to all rows, its rule, and the refits of the rows that the rule leaves in doubt."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxreg.core.base import Fitted, Model
+from jaxreg.core.checks import Data
+from jaxreg.core.errors import FitError, is_quiet, quietly
+from jaxreg.core.info import FitInfo, Status
+from jaxreg.models.basis import BasisFit, BasisRegression
+from jaxreg.models.glm_fit import GLMFit
+from jaxreg.runtime import is_eager, program, shapes
+from jaxreg.runtime.linalg import per_row
+from jaxreg.selection import metrics
+from jaxreg.selection.held_out import by_derivatives
+from jaxreg.selection.held_out.rules import rule_for
+from jaxreg.selection.study import Side, Study
+from jaxreg.solvers.held_out.problem import HeldOut
+
+_MOST_REFITS = 100
+
+
+class Found(NamedTuple):
+    """The held-out predictions of some rows, and the fit to all of them."""
+
+    rows: Side
+    fitted: Fitted
+    held_out: HeldOut
+    prediction: Float[Array, "n *targets"]
+    info: FitInfo
+
+    def score(self, metric: metrics.Metric) -> Float[Array, ""]:
+        """A metric of the held-out predictions."""
+        # Most metrics need only the predictions, and then compile once for every kind of model.
+        needs_family = metric in ("deviance", "log_density") and isinstance(self.fitted, GLMFit)
+        if metric == "log_density" and not needs_family and self.held_out.std is None:
+            raise ValueError(
+                'With cv="loo", log_density needs a GLM or a GaussianProcess. Use folds, such as '
+                "cv=5, or another metric."
+            )
+        fitted = self.fitted if needs_family else None
+        return _score(metric, fitted, self.rows.data, self.held_out, self.prediction)
+
+
+@program
+def _score(
+    metric: metrics.Metric, fitted: GLMFit | None, data: Data, held_out: HeldOut, prediction: Array
+) -> Array:
+    X, y, w = data.X, data.y, data.w
+    if metric == "log_density" and held_out.std is not None:
+        std = jnp.broadcast_to(per_row(jnp.where(w > 0, held_out.std, 1), y), y.shape)
+        return metrics.log_density(y, prediction, std, w)
+    if fitted is None:
+        return metrics.score(metric, None, X=X, y=y, prediction=prediction, w=w)
+    # This offset takes each row from the full fit to its held-out predictor.
+    offset = held_out.predictor - fitted.linear_predictor(X, 0.0)
+    return metrics.score(metric, fitted, X=X, y=y, prediction=prediction, w=w, offset=offset)
+
+
+def _predictor(fitted: Fitted, rows: Side) -> Array:
+    """The predictions at these rows, before any link."""
+    if isinstance(fitted, GLMFit):
+        return fitted.linear_predictor(rows.data.X, **rows.per_row)
+    return fitted.predict(rows.data.X, **rows.per_row)
+
+
+def _padded(model: Model, rows: Side) -> Side:
+    """The rows up to a rung of the model's ladder, so that a new length seldom compiles."""
+    X, w = rows.data.X, rows.data.w
+    n, d = X.shape
+    ladder = model._ladder_for(X)
+    length = ladder and ladder.length_for(X, d)
+    if not length or n < d:
+        return rows
+    rows = jax.tree.map(lambda array: shapes.padded(array, length), rows)
+    return eqx.tree_at(lambda rows: rows.data.w, rows, shapes.padded(w, length, 0))
+
+
+def _stepped(study: Study, model: Model, fitted: Fitted, rows: Side) -> HeldOut:
+    rule = rule_for(model)
+    if rule is None:
+        return by_derivatives.held_out(study, model, rows)
+    w = rows.data.w
+    result = rule(model, fitted, _padded(model, rows))
+    if is_eager():
+        result = jax.tree.map(lambda array: shapes.trimmed(array, len(w)), result)
+    if is_eager() and np.asarray(w).all():
+        return result
+    return _with_absent_rows(result, w, _predictor(fitted, rows))
+
+
+@program
+def _with_absent_rows(result: HeldOut, w: Array, of_full_fit: Array) -> HeldOut:
+    """A row of weight 0 is held out already."""
+    predictor = jnp.where(per_row(w > 0, of_full_fit), result.predictor, of_full_fit)
+    return result._replace(predictor=predictor, doubtful=result.doubtful & (w > 0))
+
+
+def _refitted(study: Study, model: Model, rows: Side, result: HeldOut) -> HeldOut:
+    """The result with a true refit for each doubtful row, if those are few. Not under a trace."""
+    predictor, doubtful = np.array(result.predictor), np.array(result.doubtful)
+    doubtful |= ~np.isfinite(predictor).reshape(len(doubtful), -1).all(axis=1)
+    if not doubtful.any():
+        return result
+    on_host = jax.device_get(rows)
+    for i in np.flatnonzero(doubtful) if doubtful.sum() <= _MOST_REFITS else ():
+        w = on_host.data.w * (np.arange(len(doubtful)) != i)
+        with quietly():
+            fitted = study.fit(model, eqx.tree_at(lambda s: s.data.w, rows, w))
+            row = jax.tree.map(lambda array, i=i: array[i : i + 1], on_host)
+            predictor[i] = np.asarray(_predictor(fitted, row))[0]
+        doubtful[i] = not np.asarray(fitted.info.converged)
+    return result._replace(predictor=jax.device_put(predictor), doubtful=jax.device_put(doubtful))
+
+
+@program
+def _concluded(result: HeldOut, glm: GLMFit | None, info: FitInfo) -> tuple[Array, FitInfo]:
+    """The predictions, which are NaN where they are in doubt, and the status."""
+    prediction = result.predictor if glm is None else glm.link.mean(result.predictor)
+    finite = jnp.isfinite(prediction).reshape(len(prediction), -1).all(axis=1)
+    # A product, unlike `where`, makes the gradient NaN too.
+    poison = jnp.where(result.doubtful | info.failed, jnp.nan, 1.0)
+    info = info.mark(Status.LEVERAGE, ~info.failed & jnp.any(result.doubtful | ~finite))
+    return prediction * per_row(poison, prediction), info
+
+
+def _refuse(model: Model, result: HeldOut, prediction: Array) -> None:
+    values = np.asarray(prediction).reshape(len(prediction), -1)
+    lost = np.flatnonzero(np.asarray(result.doubtful) | ~np.isfinite(values).all(axis=1))
+    detail = f"The fit without row {lost[0]} fails, or has no finite prediction there."
+    if len(lost) > _MOST_REFITS:
+        detail = f"{len(lost):,} rows would need a refit each, and the limit is {_MOST_REFITS}."
+    advice = Status.LEVERAGE.advice_in(values.dtype)
+    raise FitError(f"Leave-one-out of {type(model).__name__}: {detail} {advice}")
+
+
+def each_row(study: Study, model: Model) -> Found:
+    """Fit all rows once, and find each row's held-out prediction."""
+    _, given = study.prepared()
+    whole = study.fit(model, given)
+    fitted, rows = whole, given
+    if type(model) is BasisRegression and isinstance(whole, BasisFit):
+        model, fitted = model.model, whole.linear
+        rows = eqx.tree_at(lambda rows: rows.data.X, given, whole.transform(given.data.X))
+    result = _stepped(study, model, fitted, rows)
+    if is_eager() and not np.asarray(whole.info.status) >= Status.BAD_INPUT:
+        result = _refitted(study, model, rows, result)
+    prediction, info = _concluded(
+        result, fitted if isinstance(fitted, GLMFit) else None, whole.info
+    )
+    if is_eager() and not is_quiet() and np.asarray(info.status) == Status.LEVERAGE:
+        _refuse(model, result, prediction)
+    return Found(given, whole, result, prediction, info)
