@@ -47,7 +47,7 @@ Coef = Float[Array, "d *targets"]
 
 
 class Polyhedral(NamedTuple):
-    """Σ l1 |coef| + l2 coef² / 2 between bounds, which suits a quadratic program. None is absent."""
+    """Σ l1 |coef| + l2 coef² / 2 between bounds, as in a quadratic program. None is absent."""
 
     l1: Hyper = None
     l2: Hyper = None
@@ -77,7 +77,7 @@ class Penalty(Tunable):
 
     @abc.abstractmethod
     def prox(self, point: Coef, step: Array) -> Coef:
-        """The x that minimises g(x) + |x - point|² / (2 step), where g is the penalty's convex part.
+        """The x that minimises g(x) + |x - point|² / (2 step), for the penalty's convex part g.
 
         That part is the penalty less the sum of `concave`, and so as a rule the whole penalty.
 

@@ -92,7 +92,8 @@ class LinearModel(Model[LinearModelFit]):
     def __check_init__(self) -> None:
         if not isinstance(self.loss, Loss):
             raise ValueError(
-                f"LinearModel: loss must be a loss, such as jaxreg.losses.Huber(); got {self.loss!r}."
+                "LinearModel: loss must be a loss, such as jaxreg.losses.Huber(); "
+                f"got {self.loss!r}."
             )
         if not isinstance(self.penalty, Penalty | None):
             raise ValueError(
@@ -120,7 +121,7 @@ class LinearModel(Model[LinearModelFit]):
         return isinstance(self.loss, PiecewiseLinear)
 
     def _stores(self) -> Stores:
-        return () if self._is_piecewise else SPARSE_STORES
+        return SPARSE_STORES
 
     def _require_memory(self, data: Data) -> None:
         n, d = data.X.shape

@@ -8,12 +8,15 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.capabilities import HasSummary
 from jaxreg.core.checks import Data
+from jaxreg.losses import Huber
 from jaxreg.models.basis import BasisFit, BasisRegression, PolynomialBasis, transformed
 from jaxreg.models.glm import GLM
 from jaxreg.models.glm_fit import GLMFit
 from jaxreg.models.lasso import ElasticNet, Lasso, pose
 from jaxreg.models.linear import LinearRegression, Ridge
+from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.predictors import LinearFit
+from jaxreg.penalties import L2
 from jaxreg.registry.displays import Units, equation
 from jaxreg.registry.entries import register
 from jaxreg.registry.recipes import Grid, Recipe, Rows, decades
@@ -90,6 +93,16 @@ register(
         lambda rows: {"alpha": decades(-4, 0, 3), "l1_ratio": [0.2, 0.8]},
     ),
     sweep=Sweep("alpha", _sweep_elastic_net),
+    display=_show_linear,
+)
+register(
+    "huber",
+    LinearModel,
+    LinearModelFit,
+    recipe=Recipe(
+        lambda rows: LinearModel(Huber(1.35), L2(1e-3), fit_scale=True, tol=1e-6),
+        lambda rows: {"penalty.alpha": decades(-4, 1, 1)},
+    ),
     display=_show_linear,
 )
 

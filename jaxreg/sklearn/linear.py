@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from sklearn.model_selection import GridSearchCV
 
 import jaxreg
+from jaxreg import penalties
 from jaxreg.core.base import Fitted
 from jaxreg.core.checks import Input
 from jaxreg.models.linear import LeastSquaresFit
@@ -46,6 +47,12 @@ class LinearEstimator(Estimator):
         null_objective = np.average(centred**2, axis=0, weights=w) / 2
         self.dual_gap_ = float(fitted.info.optimality) * null_objective
         self.n_iter_ = max(int(fitted.info.n_iter) // STEPS_AN_ITERATION, 1)
+
+    @staticmethod
+    def _per_unit_weight(alpha: float, w: np.ndarray) -> penalties.L2:
+        """The penalty beside a mean of losses that alpha |coef|² is beside twice their sum."""
+        total = w.sum(dtype=float)  # the fit refuses weights whose sum is of no use
+        return penalties.L2(penalties.L2(alpha).alpha / (total if 0 < total < np.inf else 1))
 
     def _query(self, X: np.ndarray) -> tuple[LinearFit, np.ndarray]:
         # As in scikit-learn, predictions follow a user's edits of the attributes.
@@ -99,7 +106,7 @@ class LinearRegression(LinearEstimator):
 class Ridge(_FlatTarget):
     """`jaxreg.Ridge`, with the arguments of scikit-learn's.
 
-    It is solved directly, unless X is sparse and wide.
+    It is solved directly, unless X is sparse and wide or the coefficients must be `positive`.
 
     Args:
         alpha: The factor of |coef|² beside the sum of squared errors, or one for each target.
@@ -108,7 +115,7 @@ class Ridge(_FlatTarget):
         max_iter: Has no effect.
         tol: Has no effect.
         solver: Has no effect.
-        positive: Only the default is supported.
+        positive: Whether to allow no negative coefficient. The fit is then a `jaxreg.LinearModel`.
         random_state: Has no effect.
 
     Attributes:
@@ -124,11 +131,14 @@ class Ridge(_FlatTarget):
     positive: bool = False
     random_state: object = None
 
-    _only_defaults, _sparse = ("positive",), True
+    _sparse = True
 
     def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> LinearFit:
         def fit(alpha: float, y: np.ndarray) -> LinearFit:
-            return jaxreg.Ridge(alpha, self.fit_intercept).fit(X, y, w)
+            if not self.positive:
+                return jaxreg.Ridge(alpha, self.fit_intercept).fit(X, y, w)
+            bounds = penalties.Bounds(lower=0, penalty=self._per_unit_weight(alpha, w))
+            return jaxreg.LinearModel(penalty=bounds, fit_intercept=self.fit_intercept).fit(X, y, w)
 
         if np.size(self.alpha) == 1:
             return fit(np.asarray(self.alpha).item(), y)

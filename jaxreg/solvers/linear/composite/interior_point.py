@@ -10,8 +10,8 @@ Each t is split into its parts `over - under`, and has a multiplier `low + weigh
     Q θ + q = Aᵀ(low + weight pull),   over rest = μ,   under pull = μ.
 
 A Newton step towards it solves with Q + Aᵀ diag(weight D) A, for D = 1 / (over / rest + under /
-pull). So a step costs one Gram matrix. All hinges have the same μ whatever their weight, which makes
-the path for a weight of k that for k copies, even where the minimum is not unique.
+pull). So a step costs one Gram matrix. All hinges have the same μ whatever their weight, which
+makes the path for a weight of k that for k copies, even where the minimum is not unique.
 """
 
 from typing import NamedTuple

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxreg.core.info import Status
 from jaxreg.core.robust import bulk
 from jaxreg.design import as_design, column_moments
 from jaxreg.losses import PiecewiseLinear, Quantile
