@@ -68,7 +68,7 @@ def take_turns(race: str, runners: list[Runner]) -> list[Result]:
     rounds = [[runner.run(race)["times"] for runner in runners] for _ in range(ROUNDS)]
     warm = [list(itertools.chain(*own)) for own in zip(*rounds, strict=True)]
     return [
-        {"rmse": first["rmse"], "warm": statistics.median(times), "runs": len(times)}
+        first["scores"] | {"warm": statistics.median(times), "runs": len(times)}
         for first, times in zip(firsts, warm, strict=True)
     ]
 

@@ -19,20 +19,25 @@ MOST_RUNS, ENOUGH_SECONDS = 10, 0.2
 """A round of warm fits ends at either."""
 MARK = "figures "
 """Begins a line of results, since a peer may print too."""
+Scores = dict[str, float]
+"""The test RMSE, and the objective if the race has one."""
 
 
-def timer(library: str, name: str, folder: Path) -> Callable[[], tuple[float, float]]:
-    """A function that fits and predicts, and returns the seconds and the test RMSE."""
+def timer(library: str, name: str, folder: Path) -> Callable[[], tuple[float, Scores]]:
+    """A function that fits and predicts, and returns the seconds and the scores."""
     with np.load(folder / f"{name}.npz") as arrays:
         X, y, X_test, y_test = (arrays[part] for part in ("X", "y", "X_test", "y_test"))
     estimator = RACES[name].entrants[library]()
 
-    def run() -> tuple[float, float]:
+    def run() -> tuple[float, Scores]:
         start = time.perf_counter()
         prediction = estimator.fit(X, y).predict(X_test)
         seconds = time.perf_counter() - start
         error = np.ravel(prediction).astype(float) - y_test
-        return seconds, float(np.sqrt(np.mean(error**2)))
+        scores = {"rmse": float(np.sqrt(np.mean(error**2)))}
+        if objective := RACES[name].objective:
+            scores["objective"] = objective(estimator, X, y)
+        return seconds, scores
 
     return run
 
@@ -42,12 +47,12 @@ def serve(library: str, folder: Path) -> None:
     last = None
     for name in map(str.strip, sys.stdin):
         run = current(name)
-        seconds, rmse = run()
+        seconds, scores = run()
         times = [seconds]
         while name == last and len(times) < MOST_RUNS and sum(times) < ENOUGH_SECONDS:
             times.append(run()[0])
         last = name
-        print(f"\n{MARK}{json.dumps({'times': times, 'rmse': rmse})}", flush=True)
+        print(f"\n{MARK}{json.dumps({'times': times, 'scores': scores})}", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import objectives
 from benchmarks.real import tables
 from benchmarks.spec import Data
 
@@ -36,8 +37,15 @@ class Race:
     target: float | None = None
     """How many times as fast as scikit-learn jaxreg aims to be."""
     slack: float = 0.01
-    """The share by which jaxreg's test RMSE may exceed a peer's before the ratio is void."""
+    """The share by which jaxreg's score may exceed a peer's before the ratio is void."""
     dtype: str = "float64"
+    objective: objectives.Objective | None = None
+    """The score, if it is not the test RMSE."""
+
+    @property
+    def score(self) -> str:
+        """The name of the figure on which the entrants are matched."""
+        return "objective" if self.objective else "rmse"
 
     def data(self, most_rows: int | None = None) -> Data:
         rows = min(filter(None, (self.rows, most_rows)), default=None)
@@ -142,6 +150,35 @@ def rvr(gamma: float) -> dict[str, Build]:
     return ours("RVR", gamma=gamma) | {"fastrvm": peer}
 
 
+def quantile(name: str, table: str, level: float, rows: int) -> Race:
+    entrants = same("linear_model", "QuantileRegressor", quantile=level, alpha=0)
+    objective = objectives.pinball(level)
+    return Race(name, "Quantile", table, entrants, rows, 10, slack=1e-8, objective=objective)
+
+
+def huber(name: str, table: str) -> Race:
+    entrants, objective = same("linear_model", "HuberRegressor"), objectives.scaled_huber()
+    return Race(name, "Huber", table, entrants, target=2, slack=1e-8, objective=objective)
+
+
+def group_lasso(name: str, table: str, size: int, alpha: float) -> Race:
+    settings = {"groups": size, "alpha": alpha, "tol": 1e-6}
+    entrants = ours("GroupLasso", weights=1, **settings)
+    entrants |= {"skglm": built("skglm.GroupLasso", **settings)}
+    objective = objectives.group_lasso(size, alpha)
+    return Race(name, "Group lasso", table, entrants, slack=1e-8, objective=objective)
+
+
+def mcp(name: str, table: str, alpha: float) -> Race:
+    def own() -> Any:
+        from jaxreg import penalties, sklearn
+
+        return sklearn.LinearModel(penalty=penalties.MCP(alpha), tol=1e-6)
+
+    entrants = {"jaxreg": own, "skglm": built("skglm.MCPRegression", alpha=alpha, tol=1e-6)}
+    return Race(name, "MCP", table, entrants, slack=0.001, objective=objectives.mcp(alpha))
+
+
 RIDGE = same("linear_model", "Ridge", intelex=True)
 LASSO_CV = same("linear_model", "LassoCV", cv=5, alphas=50, max_iter=20_000)
 POISSON = ours("GLM", family="poisson", alpha=1e-3) | {
@@ -170,6 +207,12 @@ _RACES = [
     Race("lasso-cv-short", "LassoCV", "hitters", LASSO_CV),
     Race("lasso-cv", "LassoCV", "ames", LASSO_CV, target=2),
     Race("lasso-cv-long", "LassoCV", "diamonds", LASSO_CV),
+    quantile("quantile", "flights", 0.9, rows=25_000),
+    huber("huber", "diamonds"),
+    huber("huber-wide", "ames"),
+    group_lasso("group-lasso", "ames", size=4, alpha=0.01),
+    mcp("mcp", "ames", alpha=0.01),
+    mcp("mcp-long", "diamonds", alpha=0.01),
     Race("poisson", "Poisson", "doctor", POISSON, target=2),
     Race("poisson-skewed", "Poisson", "vietnam", POISSON),
     Race("kernel-ridge-short", "Kernel ridge", "concrete", KERNEL_RIDGE),

@@ -20,8 +20,8 @@ def fastest_peer(result: Result) -> str:
 
 def speed_up(result: Result, peer: str, own: Result, seconds: str = "warm") -> float | None:
     """The peer's warm time over one of jaxreg's, or None if jaxreg is less accurate."""
-    other = result["libraries"][peer]
-    matched = own["rmse"] <= other["rmse"] * (1 + RACES[result["name"]].slack)
+    race, other = RACES[result["name"]], result["libraries"][peer]
+    matched = own[race.score] <= other[race.score] * (1 + race.slack)
     return other["warm"] / own[seconds] if matched else None
 
 
@@ -74,14 +74,14 @@ def tables(results: list[Result]) -> str:
                 _times(speed_up(result, "scikit-learn", own)) if in_sklearn else "",
                 f"{race.target:g}x" if race.target else "",
                 peer,
-                f"{own['rmse'] / libraries[peer]['rmse']:.3f}",
+                f"{own[race.score] / libraries[peer][race.score]:.3f}",
                 f"**{_times(speed_up(result, peer, own))}**",
                 *(_times(speed_up(result, peer, found)) if found else "" for found in again),
                 f"{own['new']:.2g}",
             ]
         )
     header = ["race", "table", "warm s", "over scikit-learn", "target", "fastest peer"]
-    header += ["RMSE over that peer's", "over that peer", *(f"on JAX {jax}" for jax in others)]
+    header += ["score over that peer's", "over that peer", *(f"on JAX {jax}" for jax in others)]
     machines = "; ".join(dict.fromkeys(result["machine"] for result in results))
     peers = sorted({found["version"] for r in results for found in _peers(r).values()})
     setting = f"Measured on {machines}. Peers: {', '.join(peers)}."
