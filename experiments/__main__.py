@@ -21,6 +21,7 @@ STUDIES = [
     "cost",
     "lengthscales",
     "deep-kernel",
+    "corrupted-targets",
 ]
 
 

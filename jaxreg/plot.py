@@ -26,6 +26,7 @@ __all__ = [
     "correlation_map",
     "fit_1d",
     "history",
+    "influence",
     "predicted_against_true",
     "receptive_fields",
     "residuals",
@@ -153,6 +154,42 @@ def predicted_against_true(
     _dots(ax, y, prediction)
     ax.axline((float(np.nanmean(y)),) * 2, slope=1, color="0.3", linewidth=1)
     ax.set(xlabel=plain(name), ylabel=f"predicted {plain(name)}")
+    return ax
+
+
+def influence(
+    effects: Input,
+    labels: Sequence[object] | None = None,
+    *,
+    named: int = 5,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each row's effect on a validation loss, from `jaxreg.influence`. Harmful rows point up.
+
+    Args:
+        effects: One for each training row.
+        labels: A name for each row, such as a data frame's index; by default its number.
+        named: How many of the most harmful rows are named.
+        ax: The axes to draw on; by default those of a new figure.
+    """
+    effects = np.asarray(effects, float)
+    if effects.ndim != 1 or not np.isfinite(effects).all():
+        raise ValueError(f"effects must be one finite number a row; got shape {effects.shape}.")
+    names = list(range(len(effects)) if labels is None else labels)
+    if len(names) != len(effects):
+        raise ValueError(f"There are {len(names)} labels for {len(effects)} rows.")
+    # The largest effects are the point of the picture, so it is the small ones that are left out.
+    shown = np.sort(np.argsort(-np.abs(effects))[:_MOST_POINTS])
+    colours = np.where(effects[shown] > 0, "C3", "C0")
+    ax = _axes(ax)
+    ax.vlines(shown, 0, effects[shown], colors=colours, linewidth=0.8)
+    ax.axhline(0, color="0.3", linewidth=1)
+    for row in np.argsort(-effects)[: max(named, 0)]:
+        if effects[row] > 0:
+            above = {"xytext": (0, 2), "textcoords": "offset points", "ha": "center"}
+            ax.annotate(plain(names[row]), (row, effects[row]), fontsize="x-small", **above)
+    ax.margins(y=0.08)
+    ax.set(xlabel="training row", ylabel="effect on the validation loss")
     return ax
 
 

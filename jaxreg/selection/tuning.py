@@ -33,6 +33,8 @@ _MOST_REJECTIONS = 8
 """A descent gives up after halving one step this many times."""
 _LEAST_GAIN = 1e-4
 """A step counts as a gain if it lowers the least loss by this share."""
+_SECANT_REACH = 0.25
+"""How far a secant reaches to each side, in the logarithm of a positive hyperparameter."""
 
 Free = dict[str, Hyper]
 """Hyperparameters by name, each mapped from its domain to the whole line."""
@@ -105,11 +107,54 @@ class _Step(NamedTuple):
     memory: _Memory
 
 
+class _Slope(NamedTuple):
+    value: tuple[Array, Array]
+    """What `_loss` returns."""
+    gradient: Free
+
+
 @program
 def _step(
     free: Free, memory: _Memory, optimizer: optax.GradientTransformation, objective: _Objective
 ) -> _Step:
-    (loss, status), gradient = jax.value_and_grad(_loss, has_aux=True)(free, objective)
+    slope = _Slope(*jax.value_and_grad(_loss, has_aux=True)(free, objective))
+    return _move(free, memory, optimizer, objective, slope)
+
+
+def _step_by_secants(
+    free: Free, memory: _Memory, optimizer: optax.GradientTransformation, objective: _Objective
+) -> _Step:
+    """`_step` for a loss with many small jumps, whose slope between them misses its trend."""
+    loss, status = _loss(free, objective)
+
+    def secant(name: str, entry: tuple[int, ...]) -> float:
+        """One-sided if a fit at one end fails."""
+        ends = [(0.0, float(loss))]
+        for reach in (-_SECANT_REACH, _SECANT_REACH):
+            moved = np.array(free[name])
+            moved[entry] += reach
+            there, ended = _loss(free | {name: moved}, objective)
+            if ended < Status.RUNNING and np.isfinite(there):
+                ends.append((reach, float(there)))
+        (left, at_left), (right, at_right) = min(ends), max(ends)
+        return (at_right - at_left) / (right - left) if right > left else 0.0
+
+    gradient = {name: np.zeros_like(value) for name, value in free.items()}
+    for name, slopes in gradient.items() if status < Status.RUNNING else ():
+        for entry in np.ndindex(slopes.shape):
+            slopes[entry] = secant(name, entry)
+    return _move(free, memory, optimizer, objective, _Slope((loss, status), gradient))
+
+
+@program
+def _move(
+    free: Free,
+    memory: _Memory,
+    optimizer: optax.GradientTransformation,
+    objective: _Objective,
+    slope: _Slope,
+) -> _Step:
+    (loss, status), gradient = slope
     # Dividing by the first loss makes the path independent of the target's units.
     unit = jnp.where(memory.unit > 0, memory.unit, jnp.where(loss == 0, 1, jnp.abs(loss)))
     gradient = jax.tree.map(lambda g: g / unit, gradient)
@@ -172,11 +217,14 @@ class _Descents:
         """Descend from `free`, and say why the descent ended."""
         dtype = self.objective.study.whole.data.y.dtype
         memory = _Memory(self.optimizer.init(free), jnp.zeros((), dtype))
+        model, study, metric = self.objective
+        jumps = study.leaves_one_out and metric != "evidence" and not held_out.is_smooth(model)
+        take_step = _step_by_secants if jumps else _step
         accepted = None
         to_beat = math.inf
         steps_without_gain = rejections = 0
         for _ in range(self.max_iter):
-            step = jax.device_get(_step(free, memory, self.optimizer, self.objective))
+            step = jax.device_get(take_step(free, memory, self.optimizer, self.objective))
             converged = step.status < Status.RUNNING
             self._note(free, float(step.loss) if converged else math.nan, int(step.status))
             if time.monotonic() >= self.deadline:
@@ -279,7 +327,8 @@ def tune(
             not on the edge of its domain, and that the metric can judge. One that starts as a
             vector is tuned entry by entry.
         metric: A metric of `cross_validate`, or "evidence" for a model that has one.
-        cv: The folds, as for `cross_validate`.
+        cv: The folds, as for `cross_validate`. With "loo", a model that has an active set takes its
+            slopes from secants, at two more fits for each tuned number.
         validation: (X, y) or (X, y, weights) to score on, instead of folds.
         optimizer: It moves the logarithm of a positive value, and the logit of a share.
         max_iter: The most steps of one descent; by default 100.

@@ -74,16 +74,18 @@ def is_smooth(model: Model) -> bool:
     """
     if isinstance(model, BasisRegression):
         return is_smooth(model.model)
-    smooth = LinearRegression, Ridge, KernelRidge, GaussianProcess, NystromRidge
-    return isinstance(model, smooth)
+    if isinstance(model, GLM):
+        return not linear.has_kinks(model)
+    return isinstance(
+        model, LinearRegression | Ridge | KernelRidge | GaussianProcess | NystromRidge
+    )
 
 
 def require_derivatives(model: object, work: str) -> None:
     """Refuse a model that is known to have no derivative in its weights."""
-    is_network = isinstance(model, RBFNetwork)
-    if isinstance(model, MLP) or (is_network and model.training == "joint"):  # type: ignore[attr-defined]
+    if isinstance(model, MLP) or (isinstance(model, RBFNetwork) and model.training == "joint"):
         cause = "is trained by backpropagation"
-    elif is_network and isinstance(model.weights, WidrowHoff):  # type: ignore[attr-defined]
+    elif isinstance(model, RBFNetwork) and isinstance(model.weights, WidrowHoff):
         cause = "is trained by the Widrow-Hoff rule"
     else:
         return

@@ -101,19 +101,27 @@ class Tableau(NamedTuple):
     """What was added to the kernel."""
     ridge: Float[Array, ""]
     """What was added to its diagonal."""
+    diagonal: Float[Array, " n"]
+    """Minus the tableau's: P[i, i] for a free row, and the span of any other."""
+    entries: Float[Array, "n n"] | None = None
+    """The whole tableau, if it is stored."""
 
-    def diagonal(self, e: Expansion) -> Float[Array, " n"]:
-        """Minus the diagonal: P[i, i] for a free row, and the span of any other."""
-        explained = jnp.sum(self.whitened**2, axis=1) - self.level**2
-        prior = e.kernel.diag(e.X) + self.constant
-        least = eps_of(prior) * self.level**2
-        unexplained = jnp.maximum(prior - explained, 0) + self.ridge
-        return jnp.where(e.free, jnp.maximum(explained, least), unexplained)
+    def rows(self, e: Expansion, rows: Int[Array, " r"]) -> Float[Array, "r n"]:
+        """Some rows of the tableau. Their entries on its diagonal lack the ridge."""
+        return self._block(e, rows, slice(None)) if self.entries is None else self.entries[rows]
 
-    def block(
-        self, e: Expansion, rows: Int[Array, " r"], columns: Int[Array, " c"] | slice
-    ) -> Float[Array, "r c"]:
-        """Entries of the tableau. Those on its diagonal lack the ridge."""
+    def among(self, e: Expansion, rows: Int[Array, " r"]) -> Float[Array, "r r"]:
+        """The tableau of these rows alone."""
+        if self.entries is None:
+            block = self._block(e, rows, rows)
+        else:
+            block = self.entries[rows[:, None], rows[None]]
+        return jnp.where(jnp.eye(len(rows), dtype=bool), -self.diagonal[rows][None], block)
+
+    def stored(self, e: Expansion) -> "Tableau":
+        return self._replace(entries=self._block(e, slice(None), slice(None)))
+
+    def _block(self, e: Expansion, rows: Array | slice, columns: Array | slice) -> Array:
         explained = matmul(self.whitened[rows], self.whitened[columns].T)
         explained -= self.level[rows][:, None] * self.level[columns][None]
         prior = e.kernel.tile(e.X[rows], e.X[columns]) + self.constant
@@ -145,13 +153,15 @@ def tableau(e: Expansion, capacity: int) -> Tableau:
     # A very wide prior on the intercept keeps it finite when no row is free.
     precision = jnp.sum(ones**2) + eps ** (1 / 3) / scale
     level = (matmul(whitened, ones) - ~e.free) / jnp.sqrt(precision)
-    return Tableau(whitened, level, constant, ridge + jitter)
+    explained = jnp.sum(whitened**2, axis=1) - level**2
+    unexplained = jnp.maximum(e.kernel.diag(e.X) + constant - explained, 0) + ridge + jitter
+    own = jnp.where(e.free, jnp.maximum(explained, eps * level**2), unexplained)
+    return Tableau(whitened, level, constant, ridge + jitter, diagonal=own)
 
 
 def spans(e: Expansion, t: Tableau) -> Float[Array, " n"]:
     """How far each row's prediction falls for each unit of its dual that is taken away."""
-    diagonal = t.diagonal(e)
-    return jnp.where(e.free, safe_divide(1.0, diagonal) - e.noise, diagonal) - t.ridge
+    return jnp.where(e.free, safe_divide(1.0, t.diagonal) - e.noise, t.diagonal) - t.ridge
 
 
 @program

@@ -28,10 +28,12 @@ from jaxreg.solvers.held_out.problem import HeldOut
 
 _NEIGHBOURS = 16
 """The rows of each small tableau, with the one that leaves."""
-_MOST_PIVOTS = 24
+_MOST_PIVOTS = 16
 _MOST_PATHS = 1024
 """Only the rows with the longest steps are followed. The others meet few kinks."""
-_PATHS_A_BATCH = 128
+_PATHS_A_BATCH = 64
+_MOST_STORED_ROWS = 1536
+"""On a short table, the paths read most of the tableau, and so it is computed at once."""
 _LONGEST_SPAN = 8
 """In units of the kernel's greatest value. Only an intercept that no row holds can move further."""
 
@@ -45,106 +47,118 @@ class Kinks(NamedTuple):
     epsilon: Float[Array, ""]
 
 
+def _limits(kinks: Kinks, segment: Array) -> tuple[Array, Array]:
+    """The least and the greatest output on each row's segment."""
+    edge, far = kinks.epsilon, jnp.finfo(kinks.y.dtype).max ** 0.25
+
+    def by_segment(*values: Array | float) -> Array:
+        found = jnp.zeros_like(kinks.y)
+        for number, value in enumerate(values):
+            found = jnp.where(segment == number, value, found)
+        return found
+
+    return by_segment(-far, kinks.low, -edge, 0, edge), by_segment(-edge, 0, edge, kinks.high, far)
+
+
 class _Places(NamedTuple):
-    """Where some rows are on their segments."""
+    """Where some rows are."""
 
-    output: Float[Array, " m"]
     segment: Int[Array, " m"]
-    starts: Float[Array, "m 5"]
-    ends: Float[Array, "m 5"]
-
-    def limits(self) -> tuple[Array, Array]:
-        """The least and the greatest output on each row's segment."""
-        own = self.segment[:, None] == jnp.arange(5)[None]
-        return jnp.where(own, self.starts, 0).sum(axis=1), jnp.where(own, self.ends, 0).sum(axis=1)
+    output: Float[Array, " m"]
 
 
 def _places(e: Expansion, kinks: Kinks) -> _Places:
-    zero = jnp.zeros_like(e.a)
-    edge, far = zero + kinks.epsilon, zero + jnp.finfo(zero.dtype).max ** 0.25
-    places = _Places(
-        output=jnp.where(e.free, e.a, kinks.y - e.prediction),
-        segment=2 + jnp.sign(e.a).astype(jnp.int32) * jnp.where(e.free, 1, 2).astype(jnp.int32),
-        starts=jnp.stack([-far, kinks.low, -edge, zero, edge], axis=1),
-        ends=jnp.stack([-edge, zero, edge, kinks.high, far], axis=1),
-    )
-    return places._replace(output=jnp.clip(places.output, *places.limits()))
+    segment = 2 + (jnp.sign(e.a) * jnp.where(e.free, 1, 2)).astype(jnp.int32)
+    output = jnp.where(e.free, e.a, kinks.y - e.prediction)
+    return _Places(segment, jnp.clip(output, *_limits(kinks, segment)))
 
 
-def _neighbours(e: Expansion, t: Tableau, places: _Places, rows: Array) -> Int[Array, "r m"]:
+def _neighbours(e: Expansion, t: Tableau, kinks: Kinks, rows: Array) -> Int[Array, "r m"]:
     """Each row, and then those that are most coupled to it and likeliest to meet a kink."""
-    diagonal = t.diagonal(e)
-    own, is_free = diagonal[rows][:, None], e.free[rows][:, None]
+    own, is_free = t.diagonal[rows][:, None], e.free[rows][:, None]
     # The tableau is symmetric, but for the signs between free rows and the others.
-    entries = t.block(e, rows, slice(None)) * jnp.where(is_free == e.free[None], 1, -1)
+    entries = t.rows(e, rows) * jnp.where(is_free == e.free[None], 1, -1)
     response = jnp.where(is_free, -entries / own, entries)
     # A free row that leaves no longer holds the others, nor helps those that are free.
     released = jnp.where(is_free, entries**2 / own, 0)
-    stiffness = jnp.abs(diagonal[None] + jnp.where(e.free[None], -released, released))
+    stiffness = jnp.abs(t.diagonal[None] + jnp.where(e.free[None], -released, released))
     rate = -e.a[rows][:, None] * response
-    start, end = places.limits()
-    gap = jnp.where(rate > 0, (end - places.output)[None], (places.output - start)[None])
-    score = safe_divide(response**2 * jnp.abs(rate), stiffness * (jnp.abs(rate) + gap))
+    segment, output = _places(e, kinks)
+    start, end = _limits(kinks, segment)
+    gap = jnp.where(rate > 0, (end - output)[None], (output - start)[None])
+    score = jnp.abs(response) * jnp.sqrt(
+        safe_divide(jnp.abs(rate), stiffness * (jnp.abs(rate) + gap))
+    )
     score = jnp.where(e.w[None] > 0, score, -1)
     score = jnp.where(rows[:, None] == jnp.arange(len(e.w))[None], jnp.inf, score)
     return lax.top_k(score.astype(jnp.float32), min(_NEIGHBOURS, len(e.w)))[1]
 
 
-def _pivoted(M: Float[Array, "m m"], here: Bool[Array, " m"]) -> Float[Array, "m m"]:
-    """The tableau after the input and the output of the row `here`, if any, trade places."""
-    row, column = jnp.sum(M * here[:, None], axis=0), jnp.sum(M * here[None], axis=1)
-    inverse = safe_divide(1.0, jnp.sum(row * here))
-    rest = M - column[:, None] * (row * inverse)[None]
-    rest = jnp.where(here[None], column[:, None] * inverse, rest)
-    return jnp.where(here[:, None], (jnp.where(here, 1, -row) * inverse)[None], rest)
+def _pivoted(M: Float[Array, "m m"], j: Int[Array, ""], wanted: Array) -> Float[Array, "m m"]:
+    """The tableau after the input and the output of row j trade places, if that is `wanted`."""
+    here = jnp.arange(len(M)) == j
+    inverse = safe_divide(wanted.astype(M.dtype), M[j, j])
+    rest = M - M[:, j][:, None] * (M[j] * inverse)[None]
+    rest = jnp.where(here[None] & wanted, M[:, j][:, None] * inverse, rest)
+    return jnp.where(here[:, None] & wanted, (jnp.where(here, 1, -M[j]) * inverse)[None], rest)
 
 
 class _Path(NamedTuple):
+    """The state of a row that leaves, which comes first, and of its neighbours."""
+
     tableau: Float[Array, "m m"]
     places: _Places
+    """The first output is how far that row's residual has risen."""
     left: Float[Array, ""]
-    """The share of the dual that is still to be taken away."""
+    """The share of its dual that is still to be taken away."""
 
 
-def _followed(e: Expansion, t: Tableau, places: _Places, rows: Int[Array, " m"]) -> Array:
-    """How far the residual of the first of these rows rises as it leaves."""
-    leaving = jnp.arange(len(rows)) == 0
-    may_bend = ~leaving & (e.w[rows] > 0)
-    M = jnp.where(
-        jnp.eye(len(rows), dtype=bool), -t.diagonal(e)[rows][None], t.block(e, rows, rows)
-    )
-    places = jax.tree.map(lambda array: array[rows], places)
-    places = places._replace(output=jnp.where(leaving, 0, places.output))
-    a = e.a[rows[0]]
+def _to_next_kink(path: _Path, a: Float[Array, ""], kinks: Kinks) -> _Path:
+    M, (segment, output), left = path
+    number = jnp.arange(len(M))
+    rate = -a * M[:, 0]
+    start, end = _limits(kinks, segment)
+    gap = jnp.where(rate > 0, end, start) - output
+    meets = (number > 0) & (kinks.low < kinks.high) & (jnp.abs(gap) < left * jnp.abs(rate))
+    shares = jnp.where(meets, jnp.maximum(gap / jnp.where(meets, rate, 1), 0), left)
+    first = jnp.argmin(shares)
+    here = meets & (number == first)
+    segment = segment + here * jnp.sign(rate).astype(jnp.int32)
+    entered_at = jnp.where(rate > 0, *_limits(kinks, segment))
+    output = jnp.where(here, entered_at, output + shares[first] * rate)
+    return _Path(_pivoted(M, first, meets[first]), _Places(segment, output), left - shares[first])
 
-    def to_next_kink(path: _Path, _: None) -> tuple[_Path, None]:
-        M, places, left = path
-        rate = -a * M[:, 0]
-        start, end = places.limits()
-        gap = jnp.where(rate > 0, end, start) - places.output
-        meets = may_bend & (jnp.abs(gap) < left * jnp.abs(rate))
-        share = jnp.where(meets, jnp.maximum(gap / jnp.where(meets, rate, 1), 0), left)
-        here = meets & (jnp.arange(len(rows)) == jnp.argmin(share))
-        moved = places._replace(segment=places.segment + here * jnp.sign(rate).astype(jnp.int32))
-        entered_at = jnp.where(rate > 0, *moved.limits())
-        output = jnp.where(here, entered_at, places.output + jnp.min(share) * rate)
-        return _Path(_pivoted(M, here), moved._replace(output=output), left - jnp.min(share)), None
 
-    start = _Path(_pivoted(M, leaving & e.free[rows]), places, jnp.ones_like(a))
-    path, _ = lax.scan(to_next_kink, start, length=_MOST_PIVOTS)
-    return path.places.output[0] - a * (path.left * path.tableau[0, 0] + t.ridge)
+def _followed(e: Expansion, t: Tableau, kinks: Kinks, rows: Int[Array, " r"]) -> Float[Array, " r"]:
+    """How far each of these rows' predictions falls as it leaves."""
+    near = _neighbours(*held((e, t, kinks)), rows)
+    segment, output = (array[near] for array in _places(e, kinks))
+    tableaus = jax.vmap(lambda near: t.among(e, near))(near)
+    tableaus = jax.vmap(_pivoted, (0, None, 0))(tableaus, jnp.int32(0), e.free[rows])
+    a = e.a[rows]
+    start = _Path(tableaus, _Places(segment, output.at[:, 0].set(0)), jnp.ones_like(a))
+    local = Kinks(kinks.y[near], kinks.low[near], kinks.high[near], kinks.epsilon + 0 * a)
+
+    def advance(paths: _Path) -> _Path:
+        return jax.vmap(_to_next_kink)(paths, a, local)
+
+    def advance_if_needed(_: Array, paths: _Path) -> _Path:
+        return lax.cond(jnp.any(paths.left > 0), advance, lambda paths: paths, paths)
+
+    paths = lax.fori_loop(0, _MOST_PIVOTS, advance_if_needed, start)
+    return paths.places.output[:, 0] - a * (paths.left * paths.tableau[:, 0, 0] + t.ridge)
 
 
 @program
 def solve(e: Expansion, kinks: Kinks, capacity: int) -> HeldOut:
     """Each row's held-out prediction, if at most `capacity` rows are free."""
     t = dual.tableau(e, capacity)
-    places = _places(e, kinks)
     fall = e.a * dual.spans(e, t)
+    if len(fall) <= _MOST_STORED_ROWS:
+        t = t.stored(e)
 
     def follow(rows: Array) -> Array:
-        neighbours = _neighbours(*held((e, t, places)), rows)
-        return jax.vmap(lambda rows: _followed(e, t, places, rows))(neighbours)
+        return _followed(e, t, kinks, rows)
 
     def follow_if_needed(rows: Array) -> Array:
         return lax.cond(e.a[rows[0]] != 0, jax.checkpoint(follow), lambda rows: fall[rows], rows)
