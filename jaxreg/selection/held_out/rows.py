@@ -23,6 +23,8 @@ from jaxreg.selection.study import Side, Study
 from jaxreg.solvers.held_out.problem import HeldOut
 
 _MOST_REFITS = 100
+_DOMINANT_SHARE = 0.1
+"""Of the held-out squared error. An error of 5% in such a row's residual moves the RMSE by 0.5%."""
 
 
 class Found(NamedTuple):
@@ -101,20 +103,31 @@ def _with_absent_rows(result: HeldOut, w: Array, of_full_fit: Array) -> HeldOut:
     return result._replace(predictor=predictor, doubtful=result.doubtful & (w > 0))
 
 
-def _refitted(study: Study, model: Model, rows: Side, result: HeldOut) -> HeldOut:
-    """The result with a true refit for each doubtful row, if those are few. Not under a trace."""
+def _dominant(result: HeldOut, prediction: Array, data: Data) -> list[int]:
+    """The one row, if any, whose step changed the active set and makes much of all the error."""
+    if result.off_active_set is None:
+        return []
+    squares = np.nan_to_num(np.asarray(data.w) * (np.asarray(data.y) - np.asarray(prediction)) ** 2)
+    inexact = squares * np.asarray(result.off_active_set)
+    return [int(inexact.argmax())] if inexact.max() > _DOMINANT_SHARE * squares.sum() else []
+
+
+def _in_doubt(prediction: Array) -> list[int]:
+    values = np.asarray(prediction).reshape(len(prediction), -1)
+    return np.flatnonzero(~np.isfinite(values).all(axis=1)).tolist()
+
+
+def _refitted(study: Study, model: Model, rows: Side, result: HeldOut, which: list[int]) -> HeldOut:
+    """The result with a true refit for each of those rows. Not under a trace."""
     predictor, doubtful = np.array(result.predictor), np.array(result.doubtful)
-    doubtful |= ~np.isfinite(predictor).reshape(len(doubtful), -1).all(axis=1)
-    if not doubtful.any():
-        return result
     on_host = jax.device_get(rows)
-    for i in np.flatnonzero(doubtful) if doubtful.sum() <= _MOST_REFITS else ():
+    for i in which:
         w = on_host.data.w * (np.arange(len(doubtful)) != i)
         with quietly():
             fitted = study.fit(model, eqx.tree_at(lambda s: s.data.w, rows, w))
             row = jax.tree.map(lambda array, i=i: array[i : i + 1], on_host)
-            predictor[i] = np.asarray(_predictor(fitted, row))[0]
-        doubtful[i] = not np.asarray(fitted.info.converged)
+            if np.asarray(fitted.info.status) < Status.RUNNING:
+                predictor[i], doubtful[i] = np.asarray(_predictor(fitted, row))[0], False
     return result._replace(predictor=jax.device_put(predictor), doubtful=jax.device_put(doubtful))
 
 
@@ -129,13 +142,12 @@ def _concluded(result: HeldOut, glm: GLMFit | None, info: FitInfo) -> tuple[Arra
     return prediction * per_row(poison, prediction), info
 
 
-def _refuse(model: Model, result: HeldOut, prediction: Array) -> None:
-    values = np.asarray(prediction).reshape(len(prediction), -1)
-    lost = np.flatnonzero(np.asarray(result.doubtful) | ~np.isfinite(values).all(axis=1))
-    detail = f"The fit without row {lost[0]} fails, or has no finite prediction there."
+def _refuse(model: Model, prediction: Array) -> None:
+    lost = _in_doubt(prediction)
+    detail = f"The fit without row {lost[0]} does not converge, or has no finite prediction there."
     if len(lost) > _MOST_REFITS:
         detail = f"{len(lost):,} rows would need a refit each, and the limit is {_MOST_REFITS}."
-    advice = Status.LEVERAGE.advice_in(values.dtype)
+    advice = Status.LEVERAGE.advice_in(prediction.dtype)
     raise FitError(f"Leave-one-out of {type(model).__name__}: {detail} {advice}")
 
 
@@ -148,11 +160,13 @@ def each_row(study: Study, model: Model) -> Found:
         model, fitted = model.model, whole.linear
         rows = eqx.tree_at(lambda rows: rows.data.X, given, whole.transform(given.data.X))
     result = _stepped(study, model, fitted, rows)
-    if is_eager() and not np.asarray(whole.info.status) >= Status.BAD_INPUT:
-        result = _refitted(study, model, rows, result)
-    prediction, info = _concluded(
-        result, fitted if isinstance(fitted, GLMFit) else None, whole.info
-    )
-    if is_eager() and not is_quiet() and np.asarray(info.status) == Status.LEVERAGE:
-        _refuse(model, result, prediction)
+    glm = fitted if isinstance(fitted, GLMFit) else None
+    prediction, info = _concluded(result, glm, whole.info)
+    if is_eager() and np.asarray(whole.info.status) < Status.BAD_INPUT:
+        which = _in_doubt(prediction) or _dominant(result, prediction, rows.data)
+        if 0 < len(which) <= _MOST_REFITS:
+            result = _refitted(study, model, rows, result, which)
+            prediction, info = _concluded(result, glm, whole.info)
+        if not is_quiet() and np.asarray(info.status) == Status.LEVERAGE:
+            _refuse(model, prediction)
     return Found(given, whole, result, prediction, info)

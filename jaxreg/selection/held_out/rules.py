@@ -54,8 +54,13 @@ _RULES: dict[type, Rule] = {
 }
 """By exact class, since a subclass may minimise something else."""
 
-_CHOSEN_BY_TARGETS = {RegressionTree: "splits", ModelTree: "splits", RVR: "relevance vectors"}
-"""What these fits choose among so many candidates that each target has a say in it."""
+_CHOSEN_BY_TARGETS: dict[type, str] = {
+    RegressionTree: "splits",
+    ModelTree: "splits",
+    RVR: "relevance vectors",
+    SparseBayes: "precisions",
+}
+"""What these fits choose so freely that each target has a say in it."""
 
 
 def rule_for(model: Model) -> Rule | None:
@@ -103,7 +108,7 @@ def check_selection(study: Study, *models: Model) -> None:
         require_derivatives(model, "Leave-one-out")
     for kind in _CHOSEN_BY_TARGETS.keys() & set(map(type, models)):
         warn(
-            f"Leave-one-out keeps the {_CHOSEN_BY_TARGETS[kind]} of a {kind.__name__}, which each "
+            f"Leave-one-out keeps the {_CHOSEN_BY_TARGETS[kind]} of {kind.__name__}, which each "
             "row helped to choose, so its errors are too small. To compare models or settings, "
             "use folds, such as cv=5."
         )

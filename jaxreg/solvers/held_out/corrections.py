@@ -1,6 +1,6 @@
 """More work for the few rows whose Newton steps go where the quadratic model does not hold.
 
-- The step of a row of high leverage may carry a coefficient past its limit. A row that alone has
+- A long step may carry a coefficient past its limit. A row that alone has
   some feature is the extreme case: its step is infinite, and a refit would drop the feature.
   `_within_limits` follows the step, and holds each coefficient at the limit that it meets.
 - Along a long step, the other rows' curvatures change. `_along_the_loss` takes further steps, which
@@ -23,14 +23,13 @@ from jaxreg.solvers.derivatives import held
 from jaxreg.solvers.held_out.problem import HeldOut, Inverse, Problem
 
 _HIGH_LEVERAGE = 0.5
-_ROWS_WITH_LIMITS = (16, 64, 256)
-"""The capacities that are compiled. Rows beyond the last, in order of need, keep their one step."""
+_LONG_STEP = 0.02
+"""A row of lower leverage is followed if its step is this share of all their squared steps."""
 _MOST_HELD = 24
 """The most coefficients that are held for one row."""
 
 _LARGE_CHANGE = 0.2
 """A step is long if it changes the row's own curvature by this share."""
-_ROWS_ALONG_THE_LOSS = (2, 16)
 _FURTHER_STEPS = 5
 _SETTLED = 0.02
 """The share of a row's whole move that its last step may be."""
@@ -46,7 +45,11 @@ class Needs(NamedTuple):
 def needs(p: Problem, stepped: HeldOut, room: Float[Array, " n"]) -> Needs:
     """Judge the rows after one step."""
     p, stepped, room = held((p, stepped, room))
-    limits = None if p.limits is None else 1 - room - _HIGH_LEVERAGE
+    limits = None
+    if p.limits is not None:
+        is_high = 1 - room > _HIGH_LEVERAGE
+        squares = jnp.where(is_high, 0, p.w * (stepped.predictor - p.eta) ** 2)
+        limits = jnp.where(is_high, 2 - room, safe_divide(squares, jnp.sum(squares)) - _LONG_STEP)
     if p.loss is None:
         return Needs(limits, None)
     before, after = p.derivatives.curvature, p.loss(stepped.predictor).curvature
@@ -97,10 +100,9 @@ def _minimum(inverse: Array, row: _Row, path: _Path) -> tuple[Array, Array]:
     return shift + direction * force / jnp.maximum(room, eps_of(room)), room
 
 
-def _within_limits(p: Problem, inverse: Inverse, row: _Row) -> _Corrected:
+def _within_limits(p: Problem, inverse: Inverse, matrix: Array, row: _Row) -> _Corrected:
     """A primal active-set method, in which a held coefficient is never released."""
     assert p.limits is not None
-    matrix = matmul(inverse.root.T, inverse.root)
     low, high = (jnp.pad(limit - p.coef, (1, 0)) for limit in p.limits)
     movable = jnp.pad(p.active, (1, 0))
     most = min(_MOST_HELD, len(p.coef))
@@ -128,7 +130,7 @@ def _within_limits(p: Problem, inverse: Inverse, row: _Row) -> _Corrected:
     return _Corrected(jnp.sum(row.design * move), inverse.is_lost(room), applies=path.count > 0)
 
 
-def _along_the_loss(p: Problem, inverse: Inverse, row: _Row) -> _Corrected:
+def _along_the_loss(p: Problem, inverse: Inverse, matrix: Array, row: _Row) -> _Corrected:
     """Steepest descent in the first step's Hessian, with a Newton step along each direction."""
     loss = p.loss
     assert loss is not None
@@ -164,43 +166,66 @@ def _along_the_loss(p: Problem, inverse: Inverse, row: _Row) -> _Corrected:
     return _Corrected(jnp.where(settled, move, 0), ~settled, applies=jnp.bool_(True))
 
 
-Correction = Callable[[Problem, Inverse, _Row], _Corrected]
+class _Correction(NamedTuple):
+    of_row: Callable[[Problem, Inverse, Array, _Row], _Corrected]
+    """Its third argument is the inverse of the Hessian."""
+    rows_a_batch: int
+    most_batches: int
+    """Any further rows, in order of need, keep their one step."""
+
+
+_WITHIN_LIMITS = _Correction(_within_limits, rows_a_batch=8, most_batches=32)
+_ALONG_THE_LOSS = _Correction(_along_the_loss, rows_a_batch=3, most_batches=4)
 
 
 @program
 def _correct(
-    correction: Correction, p: Problem, inverse: Inverse, state: tuple[HeldOut, Needs], size: int
+    correction: _Correction, p: Problem, inverse: Inverse, result: HeldOut, needs: Needs
 ) -> tuple[HeldOut, Needs]:
     """Correct the neediest rows. Those to which it applies then need nothing more."""
-    result, (limits, loss) = state
-    need = limits if correction is _within_limits else loss
+    of_row, size, most_batches = correction
+    limits, loss = needs
+    need = limits if of_row is _within_limits else loss
     assert need is not None
-    rows = lax.top_k(need.astype(jnp.float32), size)[1]
     slope, curvature = p.derivatives
-    shift = p.w[rows, None] * inverse.drift.T
-    batch = _Row(rows, p.design(p.X[rows], inverse.centre), slope[rows], curvature[rows], shift)
-    found = jax.vmap(lambda row: correction(p, inverse, row))(batch)
+    matrix = matmul(inverse.root.T, inverse.root)
+
+    def correct(rows: Array) -> _Corrected:
+        design, shift = p.design(p.X[rows], inverse.centre), p.w[rows, None] * inverse.drift.T
+        batch = _Row(rows, design, slope[rows], curvature[rows], shift)
+        return jax.vmap(lambda row: of_row(p, inverse, matrix, row))(batch)
+
+    def skip(rows: Array) -> _Corrected:
+        return _Corrected(
+            jnp.zeros(size, slope.dtype), jnp.zeros(size, bool), jnp.zeros(size, bool)
+        )
+
+    def correct_if_needed(rows: Array) -> _Corrected:
+        return lax.cond(need[rows[0]] > 0, correct, skip, rows)
+
+    rows = lax.top_k(need.astype(jnp.float32), min(size * most_batches, len(need)))[1]
+    batches = jnp.pad(rows, (0, -len(rows) % size), "edge").reshape(-1, size)
+    found = jax.tree.map(lambda a: a.ravel()[: len(rows)], lax.map(correct_if_needed, batches))
     rows = jnp.where(found.applies & (need[rows] > 0), rows, len(p.w))
     eta = p.eta.at[rows].get(mode="clip") + found.move
-    result = HeldOut(
-        result.predictor.at[rows].set(eta, mode="drop"),
-        result.doubtful.at[rows].set(found.doubtful, mode="drop"),
+    result = result._replace(
+        predictor=result.predictor.at[rows].set(eta, mode="drop"),
+        doubtful=result.doubtful.at[rows].set(found.doubtful, mode="drop"),
     )
+    if of_row is _within_limits:
+        off = jnp.zeros_like(result.doubtful).at[rows].set(True, mode="drop")
+        result = result._replace(off_active_set=off)
     return result, Needs(limits, None if loss is None else loss.at[rows].set(0, mode="drop"))
 
 
-def _capacity(need: Array | None, capacities: tuple[int, ...]) -> int:
-    """The least that holds the rows in need, or else the greatest. 0 if there are none."""
-    if need is None:
-        return 0
-    count = int(np.sum(np.asarray(need) > 0)) if is_eager() else len(need)
-    return min(next((c for c in (0, *capacities) if c >= count), capacities[-1]), len(need))
+def _is_wanted(need: Array | None) -> bool:
+    return need is not None and (not is_eager() or bool(np.any(np.asarray(need) > 0)))
 
 
 def applied(p: Problem, inverse: Inverse, result: HeldOut, needs: Needs) -> HeldOut:
     """The result of one step, with the corrections that its rows need."""
-    if size := _capacity(needs.limits, _ROWS_WITH_LIMITS):
-        result, needs = _correct(_within_limits, p, inverse, (result, needs), size)
-    if size := _capacity(needs.loss, _ROWS_ALONG_THE_LOSS):
-        result, needs = _correct(_along_the_loss, p, inverse, (result, needs), size)
+    if _is_wanted(needs.limits):
+        result, needs = _correct(_WITHIN_LIMITS, p, inverse, result, needs)
+    if _is_wanted(needs.loss):
+        result, needs = _correct(_ALONG_THE_LOSS, p, inverse, result, needs)
     return result

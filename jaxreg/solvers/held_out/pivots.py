@@ -29,8 +29,11 @@ from jaxreg.solvers.held_out.problem import HeldOut
 _NEIGHBOURS = 16
 """The rows of each small tableau, with the one that leaves."""
 _MOST_PIVOTS = 16
-_MOST_PATHS = 1024
-"""Only the rows with the longest steps are followed. The others meet few kinks."""
+_MOST_PATHS = 2048
+"""Only the rows with the longest steps are followed. One step serves the others well."""
+_LEAST_PATHS = 256
+_MOST_WORK = 1 << 19
+"""The paths times the free rows, to which the cost of a path is proportional."""
 _PATHS_A_BATCH = 64
 _MOST_STORED_ROWS = 1536
 """On a short table, the paths read most of the tableau, and so it is computed at once."""
@@ -160,14 +163,19 @@ def solve(e: Expansion, kinks: Kinks, capacity: int) -> HeldOut:
     def follow(rows: Array) -> Array:
         return _followed(e, t, kinks, rows)
 
-    def follow_if_needed(rows: Array) -> Array:
-        return lax.cond(e.a[rows[0]] != 0, jax.checkpoint(follow), lambda rows: fall[rows], rows)
+    affordable = jnp.maximum(_MOST_WORK // jnp.maximum(jnp.sum(e.free), 1), _LEAST_PATHS)
+
+    def follow_if_needed(batch: tuple[Array, Array]) -> Array:
+        first, rows = batch
+        needed = (e.a[rows[0]] != 0) & (first < affordable)
+        return lax.cond(needed, jax.checkpoint(follow), lambda rows: fall[rows], rows)
 
     count = min(_MOST_PATHS, len(fall))
     size = min(_PATHS_A_BATCH, count)
     urgency = jnp.where(e.a == 0, -1, jnp.abs(held(fall))).astype(jnp.float32)
     rows = jnp.pad(lax.top_k(urgency, count)[1], (0, -count % size), "edge")
-    followed = lax.map(follow_if_needed, rows.reshape(-1, size)).ravel()
+    batches = jnp.arange(0, count, size), rows.reshape(-1, size)
+    followed = lax.map(follow_if_needed, batches).ravel()
     fall = fall.at[rows[:count]].set(followed[:count], unique_indices=True)
     reach = _LONGEST_SPAN * jnp.max(jnp.where(e.w > 0, e.kernel.diag(e.X), 0))
     return HeldOut(e.prediction - fall, doubtful=~(jnp.abs(fall) <= reach * jnp.abs(e.a)))

@@ -18,6 +18,8 @@ class HeldOut(NamedTuple):
     """Where the full fit does not tell, so that only a refit can."""
     std: Float[Array, " n"] | None = None
     """The standard deviation of the row's target, for a model that has one."""
+    off_active_set: Bool[Array, " n"] | None = None
+    """Where coefficients met their limits. Others may then leave theirs, which no step sees."""
 
 
 def is_lost(room: Array) -> Bool[Array, "..."]:
