@@ -11,21 +11,25 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
 from jaxreg.core.hyper import POSITIVE, Hyper, hyper, option, tolerance
-from jaxreg.core.info import FitInfo
+from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.robust import bulk
 from jaxreg.design import Matrix
 from jaxreg.kernels import Kernel
 from jaxreg.losses import EpsilonInsensitive, Loss, PiecewiseLinear, Quantile, Squared
-from jaxreg.models.predictors import KernelExpansion, compact, kernel_or_default
+from jaxreg.models.linear_model import LinearModel
+from jaxreg.models.predictors import KernelExpansion, LinearFit, compact, kernel_or_default
 from jaxreg.models.svr import _conclude, _pose
+from jaxreg.penalties import L2
 from jaxreg.runtime import memory, program, shapes
 from jaxreg.runtime.linalg import eps_of
 from jaxreg.solvers import svr
 from jaxreg.solvers.driver import step_limit
-from jaxreg.solvers.kernel import smooth_loss
+from jaxreg.solvers.kernel import feature_map, smooth_loss
 
 _MOST_NEWTON_STEPS = 200
 _MATRICES_A_NEWTON_STEP = 3
+_COPIES_OF_FEATURES = 7
+"""The features, the kernel that they come from, and what `LinearModel` makes of them."""
 
 
 class _Terms(NamedTuple):
@@ -86,7 +90,9 @@ class KernelModel(Model[KernelExpansion]):
     def _fit(self, data: Data, key: PRNGKeyArray) -> KernelExpansion:
         kernel = kernel_or_default(self.kernel, data.X, data.w)
         centers = data.X
-        if isinstance(self.loss, PiecewiseLinear):
+        if self.n_centers is not None:
+            centers, (coef, intercept, info) = _by_features(self, kernel, data, key)
+        elif isinstance(self.loss, PiecewiseLinear):
             coef, intercept, info = _by_duals(self, kernel, data)
             if not isinstance(self.loss, Quantile):  # which has no tube to leave rows out
                 centers, coef, _ = compact(centers, coef)
@@ -100,6 +106,7 @@ def _given_tol(model: KernelModel, data: Data) -> np.ndarray | None:
 
 
 def _by_duals(model: KernelModel, kernel: Kernel, data: Data) -> _Terms:
+    assert isinstance(model.loss, PiecewiseLinear)
     max_iter = step_limit(model.max_iter or 1_000_000 + 2000 * data.n_given)
     problem, level = _dual_problem(
         kernel, model.loss, model.alpha, data, tol=_given_tol(model, data), max_iter=max_iter
@@ -200,3 +207,33 @@ def _smooth_problem(
 @program
 def _raised(intercept: Array, level: Array) -> Array:
     return intercept + level
+
+
+def _by_features(
+    model: KernelModel, kernel: Kernel, data: Data, key: PRNGKeyArray
+) -> tuple[Float[Array, "m d"], _Terms]:
+    assert model.n_centers is not None
+    n = len(data.y)
+    m = min(int(model.n_centers), n)
+    needed = _COPIES_OF_FEATURES * (n + 3 * m) * m * data.y.dtype.itemsize
+    work = f"KernelModel on {data.n_given:,} rows with {m:,} centres"
+    memory.require(needed, work, "Lower n_centers.", data.y.dtype)
+    basis, features = feature_map.on_drawn_rows(kernel, data.X, data.w, m=m, key=key)
+    max_iter = model.max_iter or _MOST_NEWTON_STEPS
+    linear = _linear_model(model.loss, model.alpha, data.w, tol=model.tol, max_iter=max_iter)
+    fitted = linear._fit(Data(features, data.y, data.w, data.count), key)
+    return basis.centers, _from_features(fitted, basis)
+
+
+@program
+def _linear_model(
+    loss: Loss, alpha: Array, w: Array, *, tol: float | None, max_iter: int
+) -> LinearModel:
+    """The model with the same minimum. It averages the loss, where `KernelModel` sums it."""
+    return LinearModel(loss, L2(alpha / jnp.sum(w)), tol=tol, max_iter=max_iter)
+
+
+@program
+def _from_features(fitted: LinearFit, basis: feature_map.FeatureMap) -> _Terms:
+    info = fitted.info.mark(Status.NOT_POSITIVE_DEFINITE, ~basis.sound)
+    return _Terms(basis.expansion(fitted.coef), fitted.intercept, info)

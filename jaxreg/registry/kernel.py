@@ -12,7 +12,9 @@ from jaxreg.core.info import FitInfo
 from jaxreg.core.text import printable
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
+from jaxreg.losses import Quantile
 from jaxreg.models.gaussian_process import GaussianProcess
+from jaxreg.models.kernel_model import KernelModel
 from jaxreg.models.kernel_ridge import KernelRidge, require_sweep_memory
 from jaxreg.models.nystrom import NystromRidge
 from jaxreg.models.predictors import KernelExpansion, kernel_or_default
@@ -176,6 +178,18 @@ register(
         lambda rows: NuSVR(rows.kernel), _support_vector_grid, tuning_rows=2000, compare_rows=20_000
     ),
     sweep=Sweep("C", _sweep_support_vectors, as_a_fit=True),
+    display=_show_expansion,
+)
+register(
+    "kernel-model",
+    KernelModel,
+    KernelExpansion,
+    recipe=Recipe(
+        lambda rows: KernelModel(rows.kernel, Quantile(0.5)),
+        lambda rows: {**rows.lengthscales(0.5, 1, 2), "alpha": [0.03, 0.1, 0.3, 1]},
+        tuning_rows=2000,
+        compare_rows=20_000,
+    ),
     display=_show_expansion,
 )
 register(

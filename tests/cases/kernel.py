@@ -1,6 +1,7 @@
 import jaxreg
 from jaxreg import sklearn
 from jaxreg.kernels import RBF
+from jaxreg.losses import Quantile
 from tests.cases import Case
 
 CASES = [
@@ -26,5 +27,11 @@ CASES = [
         jaxreg.NuSVR(RBF(2.0), tol=1e-11),
         sklearn.NuSVR(tol=1e-10),
         jaxreg.NuSVR(RBF(2.0), tol=1e-4),
+    ),
+    Case(
+        "kernel-model",
+        jaxreg.KernelModel(RBF(2.0), Quantile(0.7), 0.3, tol=1e-11),
+        sklearn.KernelModel(tol=1e-10),
+        jaxreg.KernelModel(RBF(2.0), Quantile(0.7), 0.3, tol=1e-4),
     ),
 ]
