@@ -1,4 +1,4 @@
-"""Split conformal intervals around any fitted model."""
+"""Split conformal intervals around any fitted model, or around a pair of quantiles."""
 
 from typing import Any, ClassVar
 
@@ -13,7 +13,41 @@ from jaxreg.core.checks import Input
 from jaxreg.core.columns import matched, named
 from jaxreg.design.placement import where_the_data_lie
 from jaxreg.runtime.linalg import eps_of, safe_divide
-from jaxreg.runtime.tracing import is_traced
+from jaxreg.runtime.tracing import is_traced, select
+from jaxreg.selection.quantiles import QuantilesFit
+
+
+class _Pair(Fitted):
+    """A fit of a low quantile and one of a high quantile, which predict a column each."""
+
+    __saved_as__ = "QuantilePair"
+    low: Fitted
+    high: Fitted
+
+    allow_missing: ClassVar[bool] = True  # the two fits decide
+
+    def _predict(self, X: Array) -> Array:
+        return self.predict(X)
+
+    def predict(self, X: Input, **options: object) -> Array:
+        return jnp.column_stack([fit.predict(X, **options) for fit in (self.low, self.high)])
+
+    @property
+    def n_features(self) -> int:
+        return self.low.n_features
+
+    @property
+    def size(self) -> Array:
+        return self.low.size + self.high.size
+
+
+def _band(fitted: Fitted, prediction: Array) -> tuple[Array, Array]:
+    """The lower and upper ends that calibration widens. For most fits, both are the prediction."""
+    if isinstance(fitted, QuantilesFit):
+        return prediction[:, jnp.argmin(fitted.levels)], prediction[:, jnp.argmax(fitted.levels)]
+    if isinstance(fitted, _Pair):
+        return prediction[:, 0], prediction[:, 1]
+    return prediction, prediction
 
 
 class ConformalFit(Fitted):
@@ -21,7 +55,8 @@ class ConformalFit(Fitted):
 
     Attributes:
         fitted: The fit that predicts.
-        errors: Its absolute errors on the calibration rows, sorted.
+        errors: Its absolute errors on the calibration rows, sorted. For quantiles, they are the
+            distances beyond the band between them, and are negative inside it.
         weights: The weights of those rows, in the same order.
         scaled: Whether each error was divided by `fitted.predict_std` at its row.
     """
@@ -69,8 +104,10 @@ class ConformalFit(Fitted):
             )
         reach = jnp.append(self.errors, jnp.inf)[rank]
         reach = reach * self.fitted.predict_std(X) if self.scaled else reach
-        prediction = self.predict(X, **options)
-        return prediction - reach, prediction + reach
+        low, high = _band(self.fitted, self.predict(X, **options))
+        # A band that was too wide is narrowed, but no further than to its middle.
+        middle = low + (high - low) / 2
+        return jnp.minimum(low - reach, middle), jnp.maximum(high + reach, middle)
 
     @property
     def n_features(self) -> int:
@@ -81,9 +118,21 @@ class ConformalFit(Fitted):
         return self.fitted.size
 
 
+def _as_one_fit(fitted: object) -> Fitted:
+    match fitted:
+        case QuantilesFit() if len(fitted.levels) < 2:
+            raise ValueError("conformal needs a low and a high quantile; this fit has one level.")
+        case Fitted():
+            return fitted
+        case [Fitted() as low, Fitted() as high]:
+            info = select(low.info.status >= high.info.status, low.info, high.info)
+            return _Pair(low, high, info=info, column_names=low.column_names)
+    raise ValueError("conformal takes a fitted model: conformal(model.fit(X, y), X2, y2).")
+
+
 @where_the_data_lie
 def conformal(
-    fitted: Fitted,
+    fitted: Fitted | tuple[Fitted, Fitted],
     X: Input,
     y: Input,
     sample_weight: Input = None,
@@ -94,25 +143,29 @@ def conformal(
     """Calibrate intervals on rows that `fitted` was not trained on.
 
     Args:
-        fitted: Any fit of one target.
+        fitted: Any fit of one target. Or a band, whose ends are moved out or in by one amount: a
+            pair of fits `(low, high)`, or the outermost levels of the result of `fit_quantiles`.
         X: The calibration rows.
         y: Their targets.
         sample_weight: Their weights. A weight of k counts as k copies of its row.
         scaled: Whether the intervals' width follows `fitted.predict_std`, or is the same for all.
         **options: Passed to `fitted.predict`, such as a GLM's `offset`.
     """
-    if not isinstance(fitted, Fitted):
-        raise ValueError("conformal takes a fitted model: conformal(model.fit(X, y), X2, y2).")
+    fitted = _as_one_fit(fitted)
+    info, names = fitted.info, fitted.column_names
+    if scaled and isinstance(fitted, QuantilesFit | _Pair):
+        raise ValueError("scaled=True is not for quantiles, whose band has its own width.")
     if scaled and not has_std(fitted):
         raise ValueError(f"scaled=True needs predict_std, and {type(fitted).__name__} has none.")
-    data = checks.as_data(matched(X, fitted.column_names), y, sample_weight, many_targets=False)
+    data = checks.as_data(matched(X, names), y, sample_weight, many_targets=False)
     checks.explain(data, allow_missing=fitted.allow_missing)
     prediction = fitted.predict(data.X, **options)
-    if prediction.size != data.y.size:
+    low, high = _band(fitted, prediction)
+    if low.size != data.y.size or (isinstance(fitted, _Pair) and prediction.shape[1] != 2):
         raise ValueError("conformal takes a model of one target.")
-    errors = jnp.abs(data.y - prediction.ravel())
+    errors = jnp.maximum(low.ravel() - data.y, data.y - high.ravel())
     if scaled and has_std(fitted):
         errors = safe_divide(errors, fitted.predict_std(data.X))
     order = jnp.argsort(errors)
-    found = ConformalFit(fitted, errors[order], data.w[order], scaled, info=fitted.info)
-    return named(found, fitted.column_names)
+    found = ConformalFit(fitted, errors[order], data.w[order], scaled, info=info)
+    return named(found, names)
