@@ -47,6 +47,7 @@ ModelFile = Annotated[Path, typer.Argument(help="A file that `jaxreg fit` wrote.
 Target = Annotated[str | None, Option(help="The column to predict; by default the last.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the folds and the random models.")]
 OnDevice = Annotated[Device, Option(help="auto takes a GPU if there is one.")]
+ByMetric = Annotated[ranking.Metric, Option(help="The held-out error to minimise.")]
 Read = Annotated[
     list[str] | None,
     Option(metavar="NAME=VALUE", help="How to read the file, such as decimal=, or missing=-999."),
@@ -99,6 +100,7 @@ def compare(
     target: Target = None,
     models: Annotated[str, Option(help="Names, separated by commas.")] = _NAMES,
     folds: Annotated[int, Option(min=2)] = 5,
+    metric: ByMetric = ranking.Metric.rmse,
     seed: Seed = 0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     device: OnDevice = Device.auto,
@@ -122,14 +124,15 @@ def compare(
             layout,
             cv=jaxreg.KFold(folds, seed=seed),
             seed=seed,
+            metric=metric.value,
             on_device=functools.partial(running_on, device),
         )
         label = f"Comparing {len(names)} model{'s' * (len(names) > 1)} on {used}"
         with contextlib.suppress(KeyboardInterrupt), terminal.progress_bar(label) as progress:
             for result in comparison.results(names, progress):
                 results.append(result)
-                terminal.tell(ranking.headline(result))
-    results = ranked(results, names)
+                terminal.tell(ranking.headline(result, metric))
+    results = ranked(results, names, metric.value)
     setting = ranking.Setting(
         target=layout.target,
         rows=len(rows),
@@ -137,6 +140,7 @@ def compare(
         folds=folds,
         seed=seed,
         device=used,
+        metric=metric,
     )
     print(ranking.render(results, setting, as_json), flush=True)
     if report:
@@ -160,6 +164,7 @@ def fit(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Fix one of its settings.")
     ] = None,
+    metric: ByMetric = ranking.Metric.rmse,
     seed: Seed = 0,
     device: OnDevice = Device.auto,
     read: Read = None,
@@ -182,7 +187,9 @@ def fit(
     with running_on(device) as used:
         rows, layout = _training_rows(data, target, read=read, drop=drop, keep=keep)
         with terminal.progress_bar(f"Fitting {model} on {used}") as progress:
-            trainer = Trainer(model, layout, seed=seed, given=given, progress=progress)
+            trainer = Trainer(
+                model, layout, seed=seed, given=given, progress=progress, metric=metric.value
+            )
             trained = trainer.train(rows, around_fit=_watched(time_limit, checkpoint))
         jaxreg.save(trained, output)
         facts = [f"{len(rows):,} rows", f"size {int(trained.fitted.size):,}", *trainer.notes]

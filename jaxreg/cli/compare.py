@@ -1,6 +1,7 @@
 """What `jaxreg compare` prints."""
 
 import dataclasses
+import enum
 import json
 from collections.abc import Sequence
 
@@ -8,7 +9,30 @@ from jaxreg.cli import terminal
 from jaxreg.registry.displays import number
 from jaxreg.tables import Result
 
-HEADER = ["model", "RMSE", "± sd", "MAE", "R²", "size", "seconds", "status"]
+
+class Metric(enum.StrEnum):
+    """The error by which models are tuned and ranked."""
+
+    rmse = "rmse"
+    mae = "mae"
+
+    @property
+    def other(self) -> "Metric":
+        return Metric.mae if self is Metric.rmse else Metric.rmse
+
+
+def header(metric: Metric) -> list[str]:
+    """The titles of the ranking's columns. The error that ranks comes first."""
+    return [
+        "model",
+        metric.upper(),
+        "± sd",
+        metric.other.upper(),
+        "R²",
+        "size",
+        "seconds",
+        "status",
+    ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -21,6 +45,7 @@ class Setting:
     folds: int
     seed: int
     device: str
+    metric: Metric
 
     @property
     def title(self) -> str:
@@ -28,19 +53,20 @@ class Setting:
         return f"{self.target}: {counts}, on {self.device}"
 
 
-def headline(result: Result) -> str:
+def headline(result: Result, metric: Metric) -> str:
     """A line to show while the other models are still running."""
-    outcome = "failed" if result.rmse is None else f"RMSE {number(result.rmse)}"
+    error = getattr(result, metric)
+    outcome = "failed" if error is None else f"{metric.upper()} {number(error)}"
     return f"{result.name}: {outcome} after {result.seconds:.0f} s"
 
 
-def cells(result: Result) -> list[str]:
-    """A model's row under `HEADER`."""
+def cells(result: Result, metric: Metric) -> list[str]:
+    """A model's row under the `header`."""
     return [
         result.name,
-        number(result.rmse),
-        number(result.rmse_std, 2),
-        number(result.mae),
+        number(getattr(result, metric)),
+        number(getattr(result, f"{metric}_std"), 2),
+        number(getattr(result, metric.other)),
         "" if result.r2 is None else f"{result.r2:.3f}",
         number(result.size),
         f"{result.seconds:.1f}",
@@ -56,7 +82,7 @@ def notes(results: Sequence[Result]) -> list[str]:
 def _json_object(result: Result) -> dict[str, object]:
     left_out = ["predictions"]
     if result.status == "failed":
-        left_out += ["fold_rmse", "fold_settings"]
+        left_out += ["fold_rmse", "fold_mae", "fold_settings"]
     return {name: value for name, value in vars(result).items() if name not in left_out}
 
 
@@ -65,6 +91,7 @@ def render(ranked: Sequence[Result], setting: Setting, as_json: bool) -> str:
     if as_json:
         whole = vars(setting) | {"models": list(map(_json_object, ranked))}
         return json.dumps(whole, indent=2, default=lambda array: array.tolist())
-    table = terminal.table(HEADER, list(map(cells, ranked)), left=(0, 7))
+    rows = [cells(result, setting.metric) for result in ranked]
+    table = terminal.table(header(setting.metric), rows, left=(0, 7))
     remarks = "\n".join(map(terminal.printable, notes(ranked)))
     return "\n\n".join(filter(None, (terminal.printable(setting.title), table, remarks)))

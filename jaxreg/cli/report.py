@@ -55,19 +55,22 @@ def _picture(figure: Figure, description: str) -> str:
     return f'<img alt="{escape(description)}" src="{source}">'
 
 
-def _fold_spread(scored: list[Result]) -> str:
+def _fold_spread(scored: list[Result], metric: compare.Metric) -> str:
     figure = Figure((8, 1 + 0.28 * len(scored)), layout="constrained")
     ax = figure.subplots()
-    means = [np.mean(result.fold_rmse) for result in scored]
-    for place, result in enumerate(scored):
-        ax.plot(result.fold_rmse, [place] * len(result.fold_rmse), "o", c="C0", alpha=0.5)
+    errors = [getattr(result, f"fold_{metric}") for result in scored]
+    means = [np.mean(folds) for folds in errors]
+    for place, folds in enumerate(errors):
+        ax.plot(folds, [place] * len(folds), "o", c="C0", alpha=0.5)
         ax.plot(means[place], place, "|", color="black", markersize=14)
     ax.set_yticks(range(len(scored)), [result.name for result in scored])
     wide = means[-1] > 20 * means[0] > 0
-    ax.set(xlabel="RMSE of each fold, and the mean", xscale="log" if wide else "linear")
+    ax.set(
+        xlabel=f"{metric.upper()} of each fold, and the mean", xscale="log" if wide else "linear"
+    )
     ax.set_ylim(len(scored) - 0.5, -0.5)
     ax.grid(axis="y", color="0.9")
-    return _picture(figure, "The RMSE of each model in each fold")
+    return _picture(figure, f"The {metric.upper()} of each model in each fold")
 
 
 def _errors(y: np.ndarray, best: Result, target: str) -> str:
@@ -108,10 +111,11 @@ def page(
     scored = [result for result in ranked if result.rmse is not None]
     title = f"Models of {layout.target}"
     parts = [_tag("h1", title), _tag("p", setting.title), _tag("h2", "Ranking")]
-    parts.append(_table(compare.HEADER, map(compare.cells, ranked), "numbers"))
+    rows = [compare.cells(result, setting.metric) for result in ranked]
+    parts.append(_table(compare.header(setting.metric), rows, "numbers"))
     parts += [_tag("p", note) for note in compare.notes(ranked)]
     if scored:
-        parts += [_tag("h2", "Spread over the folds"), _fold_spread(scored)]
+        parts += [_tag("h2", "Spread over the folds"), _fold_spread(scored, setting.metric)]
         parts.append(_tag("h2", f"Held-out predictions of {scored[0].name}"))
         y = target_values(table[layout.target])
         parts.append(_errors(y, scored[0], layout.target))

@@ -2,14 +2,35 @@
 
 import ast
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxreg import losses, penalties
 from jaxreg.io import read_table
 from jaxreg.kernels.names import KERNELS
 
 _WORDS = {"true": True, "false": False, "none": None}
 _WHOLE = {"header_line": "a line number", "dayfirst": "true or false", "century_start": "a year"}
+_LOSSES = {
+    "squared": losses.Squared,
+    "huber": losses.Huber,
+    "quantile": losses.Quantile,
+    "expectile": losses.Expectile,
+    "epsilon-insensitive": losses.EpsilonInsensitive,
+}
+_PENALTIES = {
+    "l1": penalties.L1,
+    "l2": penalties.L2,
+    "elastic-net": penalties.ElasticNet,
+    "mcp": penalties.MCP,
+    "scad": penalties.SCAD,
+}
+_NAMED_PARTS: dict[str, tuple[str, Mapping[str, Callable[[], object]]]] = {
+    "kernel": ("kernels", KERNELS),
+    "loss": ("losses", _LOSSES),
+    "penalty": ("penalties", _PENALTIES),
+}
+"""The settings whose values are modules: for each, its plural and its classes by name."""
 
 
 def _pairs(texts: Sequence[str], option: str) -> list[tuple[str, str]]:
@@ -27,13 +48,15 @@ def _literal(text: str) -> object:
 
 
 def model_settings(texts: Sequence[str]) -> dict[str, object]:
-    """The settings that `--set` gives, with a kernel in place of its name."""
+    """The settings that `--set` gives, with a kernel, a loss or a penalty for its name."""
     settings = {name: _literal(value) for name, value in _pairs(texts, "--set")}
-    if "kernel" in settings:
-        name = str(settings["kernel"]).lower()
-        if name not in KERNELS:
-            raise ValueError(f"Unknown kernel {name!r}. The kernels are {', '.join(KERNELS)}.")
-        settings["kernel"] = KERNELS[name]()
+    for part, (plural, classes) in _NAMED_PARTS.items():
+        if part not in settings or (part == "penalty" and settings[part] is None):
+            continue
+        name = str(settings[part]).lower()
+        if name not in classes:
+            raise ValueError(f"Unknown {part} {name!r}. The {plural} are {', '.join(classes)}.")
+        settings[part] = classes[name]()
     return settings
 
 

@@ -21,7 +21,7 @@ from jaxreg.runtime import memory, workers
 from jaxreg.selection.batching import Progress
 from jaxreg.selection.folds import CV, make_folds
 from jaxreg.selection.validation import CrossValidation, score_folds
-from jaxreg.tables.training import Encoded, Settings, Trainer, encoded
+from jaxreg.tables.training import Encoded, Error, Settings, Trainer, check_error, encoded
 
 _MOST_KEPT_CELLS = 1_000_000
 """Up to this size, a fold that has been encoded is kept for the next model."""
@@ -38,9 +38,11 @@ class Result:
         rmse: The mean of the folds' root mean squared errors, in the target's units.
         rmse_std: Their standard deviation.
         mae: The mean of the folds' mean absolute errors.
+        mae_std: Their standard deviation.
         r2: The mean of the folds' R².
         size: The mean number of terms, vectors, units or leaves.
         fold_rmse: Each fold's root mean squared error.
+        fold_mae: Each fold's mean absolute error.
         fold_settings: The settings that each fold chose.
         predictions: Each row's held-out prediction.
         status: "ok", "unfinished" if some fit did not converge, or "failed".
@@ -52,9 +54,11 @@ class Result:
     rmse: float | None = None
     rmse_std: float | None = None
     mae: float | None = None
+    mae_std: float | None = None
     r2: float | None = None
     size: int | None = None
     fold_rmse: Sequence[float] = ()
+    fold_mae: Sequence[float] = ()
     fold_settings: Sequence[Settings] = ()
     predictions: np.ndarray | None = dataclasses.field(default=None, repr=False, compare=False)
     status: Literal["ok", "unfinished", "failed"]
@@ -62,11 +66,12 @@ class Result:
     notes: Sequence[str]
 
 
-def ranked(results: Sequence[Result], names: Sequence[str]) -> list[Result]:
-    """Results by rising RMSE, with failures last, and ties in the order of `names`."""
+def ranked(results: Sequence[Result], names: Sequence[str], metric: Error = "rmse") -> list[Result]:
+    """Results by rising error, with failures last, and ties in the order of `names`."""
 
     def place(result: Result) -> tuple[float, int]:
-        return math.inf if result.rmse is None else result.rmse, names.index(result.name)
+        error = getattr(result, metric)
+        return math.inf if error is None else error, names.index(result.name)
 
     return sorted(results, key=place)
 
@@ -94,6 +99,8 @@ class Comparison:
         layout: The table's target and inputs.
         cv: The folds, in any form that `jaxreg.cross_validate` takes.
         seed: Seeds the samples, the inner folds and the models.
+        metric: The error by which the models are tuned and ranked: "rmse", or "mae", which a few
+            outliers cannot rule.
         on_device: Makes the context in which each fold runs, on a thread of its own. It must enable
             64-bit types, as the default does, and may choose a device.
     """
@@ -105,12 +112,15 @@ class Comparison:
         cv: CV = 5,
         *,
         seed: int = 0,
+        metric: Error = "rmse",
         on_device: Callable[[], AbstractContextManager] = lambda: jax.enable_x64(True),
     ) -> None:
+        check_error(metric)
         self._table = table
         self._layout = layout
         self._folds = make_folds(cv, len(table))
         self._seed = seed
+        self._metric = metric
         self._on_device = on_device
         self._kept: dict[tuple[int, Style], tuple[Encoded, np.ndarray]] = {}
 
@@ -133,6 +143,15 @@ class Comparison:
             if len(done[i]) == count:
                 yield self._result(names[i], [done[i][k] for k in range(count)])
 
+    def ranking(self, names: Sequence[str], progress: Progress | None = None) -> list[Result]:
+        """The models' results from best to worst by the `metric`, with failures last.
+
+        Args:
+            names: Registered names, such as "ridge" and "svr".
+            progress: Called with the number of folds that are done, and their total.
+        """
+        return ranked(list(self.results(names, progress)), names, self._metric)
+
     def _affordable(self) -> int:
         """How many fits the budget holds, if each has four kernel matrices and twelve tables."""
         n = len(self._table)
@@ -152,7 +171,9 @@ class Comparison:
 
     def _attempt(self, name: str, k: int) -> _Attempt:
         recipe = recipe_named(name)
-        trainer = Trainer(name, self._layout, self._seed, most_rows=recipe.compare_rows)
+        trainer = Trainer(
+            name, self._layout, self._seed, most_rows=recipe.compare_rows, metric=self._metric
+        )
         started = time.perf_counter()
         outcome: _FoldFit | Exception
         try:
@@ -184,9 +205,11 @@ class Comparison:
             rmse=float(cv.mean["rmse"]),
             rmse_std=float(cv["rmse"].std(ddof=1)),
             mae=float(cv.mean["mae"]),
+            mae_std=float(cv["mae"].std(ddof=1)),
             r2=float(cv.mean["r2"]),
             size=round(float(cv.sizes.mean())),
             fold_rmse=cv["rmse"].tolist(),
+            fold_mae=cv["mae"].tolist(),
             fold_settings=[fit.settings for fit in fits],
             predictions=predictions,
             status="ok" if cv.info.converged.all() else "unfinished",

@@ -3,28 +3,39 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
+import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.errors import quietly
 from jaxreg.core.hyper import hyperparameters, replace
+from jaxreg.design import weighted_mean
 from jaxreg.io.encoder import Encoder, Style
 from jaxreg.io.layout import Layout
+from jaxreg.losses import Expectile, Loss, Quantile
 from jaxreg.registry import recipe_named
 from jaxreg.registry.recipes import Grid, Rows
 from jaxreg.runtime import keys
 from jaxreg.selection.batching import Progress
 from jaxreg.selection.folds import KFold
+from jaxreg.selection.metrics import Metric
 from jaxreg.selection.search import Search, grid_search
 from jaxreg.tables.table_model import TableModel, check_levels
 
 Settings = dict[str, object]
 """Values of a model's fields, by a name such as "C" or "kernel.lengthscale"."""
+Error = Literal["rmse", "mae"]
+"""The errors by which a model can be tuned and ranked."""
+
+
+def check_error(metric: str) -> None:
+    if metric not in ("rmse", "mae"):
+        raise ValueError(f'metric must be "rmse" or "mae"; got {metric!r}.')
 
 
 class Encoded(NamedTuple):
@@ -53,6 +64,8 @@ class Trainer:
         given: Settings to fix. The recipe tunes the rest.
         most_rows: On a longer table, it trains on a sample of this size.
         progress: Called with the number of tuning fits that are done, and their total.
+        metric: The held-out error that tuning minimises: "rmse" or "mae". A model of a quantile or
+            an expectile is tuned on its own loss, since neither error is least at its answer.
 
     Attributes:
         notes: What a user should know of the training so far, such as that it used a sample.
@@ -64,7 +77,11 @@ class Trainer:
     given: Mapping[str, object] = dataclasses.field(default_factory=dict)
     most_rows: int | None = None
     progress: Progress | None = None
+    metric: Error = "rmse"
     notes: list[str] = dataclasses.field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        check_error(self.metric)
 
     def train(
         self, table: pd.DataFrame, around_fit: contextlib.AbstractContextManager | None = None
@@ -118,7 +135,15 @@ class Trainer:
         folds = KFold(min(n, 5) if n < 200 else 3, seed=self.seed)
         with quietly():  # a candidate that does not converge just loses
             return grid_search(
-                model, grid, rows.X, rows.y, cv=folds, key=key, refit=False, progress=self.progress
+                model,
+                grid,
+                rows.X,
+                rows.y,
+                cv=folds,
+                metric=_own_metric(model) or self.metric,
+                key=key,
+                refit=False,
+                progress=self.progress,
             )
 
     def _sample(self, rows: Rows, count: int) -> Rows:
@@ -128,6 +153,26 @@ class Trainer:
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+@runtime_checkable
+class _HasLoss(Protocol):
+    loss: object
+
+
+class _MeanLoss(eqx.Module):
+    """A loss as a metric. Its level is a leaf, so that a new one compiles nothing."""
+
+    loss: Loss
+
+    def __call__(self, y: Array, prediction: Array, w: Array) -> Array:
+        return weighted_mean(self.loss(y - prediction), w)
+
+
+def _own_metric(model: Model) -> Metric | None:
+    if isinstance(model, _HasLoss) and isinstance(model.loss, Quantile | Expectile):
+        return _MeanLoss(model.loss)
+    return None
 
 
 def _left_open(grid: Grid, model: Model, given: Mapping[str, object]) -> Grid:
