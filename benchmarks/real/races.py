@@ -157,7 +157,9 @@ def quantile(name: str, table: str, level: float, rows: int) -> Race:
 
 
 def huber(name: str, table: str) -> Race:
-    entrants, objective = same("linear_model", "HuberRegressor"), objectives.scaled_huber()
+    """At its default of 100 steps, scikit-learn's stops short of the minimum on these tables."""
+    entrants = same("linear_model", "HuberRegressor", max_iter=10_000)
+    objective = objectives.scaled_huber()
     return Race(name, "Huber", table, entrants, target=2, slack=1e-8, objective=objective)
 
 

@@ -10,19 +10,48 @@ Minimising over both leaves the Schur complement
 B is `coupling`. `lift` holds how far each column of U moves the intercept.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
 
-from jaxreg.design import Matrix, centred_product, centred_sums, gram, weighted_variance
+from jaxreg.design import as_design, gram, weighted_variance
 from jaxreg.losses import Squared
-from jaxreg.runtime.linalg import matmul, safe_divide
-from jaxreg.solvers.linear.composite.problem import Coef, Misfit, PerTarget, Rows, each_target
+from jaxreg.runtime.device import profile
+from jaxreg.runtime.linalg import (
+    add_diagonal,
+    inner_products,
+    matmul,
+    per_row,
+    safe_divide,
+    safe_sqrt,
+)
+from jaxreg.solvers.linear.composite.problem import (
+    Centred,
+    Coef,
+    Misfit,
+    PerTarget,
+    Rows,
+    each_target,
+)
 
 T = TypeVar("T")
+
+
+def _jitter(m: int, dtype: DTypeLike) -> float:
+    """About the norm of the rounding in a Gram matrix of m columns of unit length."""
+    return float(jnp.finfo(dtype).eps) * math.sqrt(m)
+
+
+def float32_resolves(move: Coef, times: Callable[[Coef], Coef], diagonal: Array) -> Bool[Array, ""]:
+    """Whether the curvature along a move stands well above the rounding of a float32 matrix."""
+    rounding = _jitter(len(move), jnp.float32) * jnp.sum(per_row(diagonal, move) * move**2)
+    return jnp.sum(move * times(move)) >= 100 * rounding
 
 
 class Curvature(NamedTuple):
@@ -31,7 +60,7 @@ class Curvature(NamedTuple):
     h: Float[Array, "n *targets"]
     coupling: Float[Array, "m q *targets"]
     lift: Float[Array, "q *targets"]
-    matrix: Float[Array, "m m *targets"] | None
+    matrix: Float[Array, "m m *targets"] | None = None
     """H, if it is stored."""
 
     def _each(self, function: Callable[..., T], *arrays: Array) -> T:
@@ -40,25 +69,54 @@ class Curvature(NamedTuple):
             return each_target(lambda *own: function(self, *own), *arrays)
         return jax.vmap(function, -1, -1)(self, *arrays)
 
-    def times(self, X: Matrix, centre: Array, v: Coef) -> Coef:
+    def stored(self, A: Centred, variance: Float[Array, " m"], roughly: Array) -> "Curvature":
+        """With H as a matrix, which has enough jitter to be positive definite.
+
+        It only proposes a move, and the next round starts from the exact gradient. So float32 is
+        enough for most tables, and `roughly` allows it. That takes a third of the time on a CPU.
+        """
+        design, m = as_design(A.X), len(variance)
+        is_large = design.is_copyable and design.resident >= profile().linear.large_glm_entries
+
+        def jittered(G: Array) -> Array:
+            return add_diagonal(G, _jitter(m, G.dtype) * jnp.diagonal(G))
+
+        def exact(h: Array) -> Array:
+            return jittered(gram(A.X, h, A.centre))
+
+        def rough(h: Array) -> Array:
+            norm, total = jnp.sqrt(variance), jnp.sum(h)  # divided out, so that nothing overflows
+            unit = (design.to_array() - A.centre[None]) * safe_divide(1.0, norm)[None]
+            unit = (unit * safe_sqrt(safe_divide(h, total))[:, None]).astype(jnp.float32)
+            cosines = jittered(inner_products(unit, unit)).astype(h.dtype)
+            return total * cosines * norm[:, None] * norm[None]
+
+        def one(h: Array, coupling: Array) -> Array:
+            has_choice = is_large and h.dtype == jnp.float64
+            G = lax.cond(roughly, rough, exact, h) if has_choice else exact(h)
+            return G - matmul(coupling, coupling.T)
+
+        return self._replace(matrix=each_target(one, self.h, self.coupling))
+
+    def times(self, A: Centred, v: Coef) -> Coef:
         """H v."""
 
         def product(own: Curvature, v: Array) -> Array:
             if own.matrix is not None:
                 return matmul(own.matrix, v)
-            whole = centred_sums(X, centre, own.h * centred_product(X, centre, v))
+            whole = A.transposed_times(own.h * A.times(v))
             return whole - matmul(own.coupling, matmul(v, own.coupling))
 
         return self._each(product, v)
 
-    def diagonal(self, X: Matrix, centre: Array) -> Float[Array, " m"]:
+    def diagonal(self, A: Centred) -> Float[Array, " m"]:
         """The diagonal of Aᵀ diag(h) A, at its largest over the targets."""
         if self.matrix is None:
-            whole = each_target(lambda h: jnp.sum(h) * weighted_variance(X, h, centre), self.h)
+            whole = each_target(lambda h: jnp.sum(h) * weighted_variance(A.X, h, A.centre), self.h)
         else:
-            own = jnp.arange(len(centre))
+            own = jnp.arange(len(A.centre))
             whole = self.matrix[own, own] + jnp.sum(self.coupling**2, axis=1)
-        return jnp.nan_to_num(jnp.max(whole.reshape(len(centre), -1), axis=1))
+        return jnp.nan_to_num(jnp.max(whole.reshape(len(A.centre), -1), axis=1))
 
     def reduced(self, gradient: Coef, level_gradient: PerTarget) -> Coef:
         """The gradient in the coefficients once the intercept has taken its Newton step."""
@@ -78,16 +136,9 @@ class Curvature(NamedTuple):
 
 
 def curvature_at(
-    X: Matrix,
-    centre: Array,
-    misfit: Misfit,
-    residual: Rows,
-    *,
-    damping: Array | float,
-    fit_intercept: bool,
-    stored: bool,
+    A: Centred, misfit: Misfit, residual: Rows, damping: Array | float, fit_intercept: bool
 ) -> Curvature:
-    """The curvature in the columns of X. At a `damping` of 1, it ignores that the scale moves."""
+    """The curvature in the columns of A. At a `damping` of 1, it ignores that the scale moves."""
 
     def one(h: Array, residual: Array, scale_is_free: Array) -> Curvature:
         along_level = safe_divide(float(fit_intercept), jnp.sqrt(jnp.sum(h)))
@@ -98,9 +149,8 @@ def curvature_at(
             length = jnp.sqrt(jnp.sum(h * centred * centred))
             unit = safe_divide(scale_is_free * jnp.sqrt(1 - damping), length)
             basis, lift = [*basis, unit * centred], [*lift, -unit * mean]
-        coupling = jnp.stack([centred_sums(X, centre, h * u) for u in basis], axis=1)
-        matrix = gram(X, h, centre) - matmul(coupling, coupling.T) if stored else None
-        return Curvature(h, coupling, jnp.stack(lift), matrix)
+        coupling = jnp.stack([A.transposed_times(h * u) for u in basis], axis=1)
+        return Curvature(h, coupling, jnp.stack(lift))
 
     if type(misfit.loss) is Squared:
         return one(misfit.share, misfit.share, jnp.bool_(False))

@@ -10,8 +10,7 @@ Each t is split into its parts `over - under`, and has a multiplier `low + weigh
     Q θ + q = Aᵀ(low + weight pull),   over rest = μ,   under pull = μ.
 
 A Newton step towards it solves with Q + Aᵀ diag(weight D) A, for D = 1 / (over / rest + under /
-pull). So a step costs one Gram matrix. All hinges have the same μ whatever their weight, which
-makes the path for a weight of k that for k copies, even where the minimum is not unique.
+pull). So a step costs one Gram matrix. Each hinge has its own μ: a common one times its `softness`.
 """
 
 from typing import NamedTuple
@@ -50,6 +49,8 @@ class Hinges(eqx.Module):
     target: Terms
     low: Terms
     weight: Terms
+    softness: Terms
+    """The weight of a term's barrier over its own. It shapes the path, and not the minimum."""
     Q: Float[Array, "p p"] | None
     q: Float[Array, " p"]
     tol: Float[Array, ""]
@@ -112,7 +113,7 @@ def _optimality(h: Hinges, theta: Array, pull: Terms) -> Float[Array, ""]:
 def start(h: Hinges) -> State:
     """θ = 0, with each term on its own central path. Only the imbalance is not yet 0."""
     t = jnp.where(h.weight > 0, h.target, 0)
-    mu = 1.0
+    mu = h.softness
     lesser = mu + 2 * mu**2 / (jnp.hypot(t, 2 * mu) + jnp.abs(t))
     over, under = jnp.maximum(t, 0) + lesser, jnp.maximum(-t, 0) + lesser
     point = Point(jnp.zeros_like(h.q), over, under, pull=mu / under, rest=mu / over)
@@ -122,7 +123,9 @@ def start(h: Hinges) -> State:
 
 
 def _mu(h: Hinges, x: Point) -> Float[Array, ""]:
-    return jnp.sum(h.weight * (x.over * x.rest + x.under * x.pull)) / (2 * jnp.sum(h.weight))
+    return jnp.sum(h.weight * (x.over * x.rest + x.under * x.pull)) / (
+        2 * jnp.sum(h.weight * h.softness)
+    )
 
 
 def _longest(h: Hinges, x: Point, move: Point, share: float) -> tuple[Array, Array]:
@@ -167,7 +170,7 @@ def step(h: Hinges, state: State, capacity: int) -> State:
     mu = _mu(h, x)
     predictor = newton(-x.over * x.rest, -x.under * x.pull)
     primal, dual = _longest(h, x, predictor, 1.0)
-    goal = mu * (_mu(h, x.moved(predictor, primal, dual)) / mu) ** 3
+    goal = h.softness * mu * (_mu(h, x.moved(predictor, primal, dual)) / mu) ** 3
     # After a short predictor, its whole second-order term would overcorrect.
     trust = jnp.minimum(1, 10 * primal * dual)
     corrector = newton(

@@ -22,8 +22,6 @@ from jaxreg.core.robust import bulk
 from jaxreg.design import (
     Moments,
     as_design,
-    centred_product,
-    centred_sums,
     column_moments,
     columns,
     weighted_mean,
@@ -35,8 +33,9 @@ from jaxreg.runtime.linalg import eps_of, per_row, safe_divide
 from jaxreg.runtime.tracing import when
 from jaxreg.solvers import driver
 from jaxreg.solvers.linear.composite import quadratic
-from jaxreg.solvers.linear.composite.curvature import curvature_at
+from jaxreg.solvers.linear.composite.curvature import curvature_at, float32_resolves
 from jaxreg.solvers.linear.composite.problem import (
+    Centred,
     Coef,
     Misfit,
     PerTarget,
@@ -83,6 +82,8 @@ class State(driver.State):
     gauge: Gauge
     violation: Float[Array, " d"]
     damping: Float[Array, ""]
+    is_rough: Bool[Array, ""]
+    """Whether a Gram matrix in float32 has been good enough so far."""
     best: Float[Array, ""]
     """The least optimality so far."""
     idle_rounds: Int[Array, ""]
@@ -98,7 +99,7 @@ def _evaluate(p: Problem, frame: Frame, coef: Coef, level: PerTarget, fit: Rows)
     residual = _residual(p, frame.origin, level, fit)
     scale = misfit.scale(residual)
     force = -misfit.weighted(misfit.slope(residual, scale))
-    gradient = each_target(lambda u: centred_sums(p.X, moments.centre, u, moments.near_zero), force)
+    gradient = Centred(p.X, moments.centre, moments.near_zero).transposed_times(force)
     return Point(coef, level, residual, scale, gradient, jnp.sum(force, axis=0) * p.fit_intercept)
 
 
@@ -132,6 +133,7 @@ def _judge(p: Problem, frame: Frame, point: Point, n_iter: Array) -> State:
         gauge=gauge,
         violation=violation,
         damping=jnp.ones_like(optimality),
+        is_rough=jnp.bool_(True),
         best=optimality,
         idle_rounds=jnp.int32(0),
     )
@@ -160,7 +162,7 @@ def start(p: Problem) -> tuple[Frame, State]:
     coef = p.penalty.prox(zero, quadratic.steps_for(p.penalty, moments.variance, zero))
 
     def predicted(_: Rows) -> Rows:
-        return each_target(lambda v: centred_product(p.X, moments.centre, v), coef)
+        return Centred(p.X, moments.centre, moments.near_zero).times(coef)
 
     fit = when(jnp.any(coef != 0), predicted, jnp.zeros_like(p.y))
     frame = Frame(misfit, moments, origin, pull=jnp.ones_like(origin))
@@ -178,10 +180,10 @@ def start(p: Problem) -> tuple[Frame, State]:
 
 def capacities(p: Problem) -> tuple[int, ...]:
     """The sizes of working set that may be compiled."""
-    d, choices = p.X.shape[1], profile().lasso
+    d = p.X.shape[1]
     if not (p.penalty._is_sparse() and as_design(p.X).is_copyable):
         return (d,)
-    return driver.ladder(choices.least_new_columns, d, choices.capacity_growth)
+    return driver.ladder(profile().lasso.least_new_columns, d, profile().lasso.capacity_growth)
 
 
 class _Search(NamedTuple):
@@ -200,24 +202,19 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     X, penalty = p.X, p.penalty
     if not isinstance(index, slice):
         X, penalty = columns(X, index), penalty._on_columns(index, d)
-    centre, origin = frame.moments.centre[index], point.coef[index]
+    A = Centred(X, frame.moments.centre[index], frame.moments.near_zero)
+    origin = point.coef[index]
 
     stored = capacity <= 2 * n and as_design(X).gram_is_affordable
-    curvature = curvature_at(
-        X,
-        centre,
-        misfit,
-        point.residual,
-        damping=state.damping,
-        fit_intercept=p.fit_intercept,
-        stored=stored,
-    )
+    curvature = curvature_at(A, misfit, point.residual, state.damping, p.fit_intercept)
+    if stored:
+        curvature = curvature.stored(A, frame.moments.variance[index], state.is_rough)
     model = quadratic.Model(
         penalty,
         origin,
         gradient=curvature.reduced(point.gradient[index], point.level_gradient),
-        hessian_times=lambda v: curvature.times(X, centre, v),
-        diagonal=curvature.diagonal(X, centre),
+        hessian_times=lambda v: curvature.times(A, v),
+        diagonal=curvature.diagonal(A),
         product_entries=capacity**2 if stored else 2 * as_design(X).resident,
     )
     is_whole = (type(p.loss) is Squared) & jnp.all(state.violation.at[index].set(0) <= 0)
@@ -225,14 +222,11 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     gauge = Gauge(state.gauge.step[index], state.gauge.unit[index])
     proposal = quadratic.minimise(model, gauge, jnp.maximum(_INNER_TOL * p.tol, rough_goal))
 
-    def predicted(coef: Coef) -> Rows:
-        return each_target(lambda v: centred_product(X, centre, v), coef)
-
     def towards_proposal(length: Array) -> Coef:
         return jnp.where(length == 1, proposal, origin + length * (proposal - origin))
 
     level_move = curvature.level_move(proposal - origin, point.level_gradient)
-    fit_move = predicted(proposal - origin) + level_move[None]
+    fit_move = A.times(proposal - origin) + level_move[None]
     fit_move = jnp.where(per_row(p.w > 0, fit_move), fit_move, 0)
     before = penalty(origin)
 
@@ -249,7 +243,7 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     search = lax.while_loop(lambda s: rises(s) & (s.length > 0.5**_MOST_HALVINGS), halved, untried)
     coef = jnp.where(rises(search), origin, towards_proposal(search.length))
     level = point.level + jnp.where(rises(search), 0, search.length * level_move)
-    point = _evaluate(p, frame, point.coef.at[index].set(coef), level, predicted(coef))
+    point = _evaluate(p, frame, point.coef.at[index].set(coef), level, A.times(coef))
 
     new = _judge(p, frame, point, state.info.n_iter + 1)
     improved = (search.change < -search.rounding) | (new.best < 0.9 * state.best)
@@ -259,6 +253,8 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
         new,
         info=new.info.mark(Status.STALLED, new.info.running & (idle_rounds >= _PATIENCE)),
         damping=jnp.clip(damping, eps_of(damping) ** 0.75, 1),
+        is_rough=state.is_rough
+        & float32_resolves(proposal - origin, model.hessian_times, model.diagonal),
         best=jnp.minimum(new.best, state.best),
         idle_rounds=idle_rounds,
     )

@@ -19,13 +19,15 @@ from jaxreg.core.robust import bulk
 from jaxreg.design import as_design, column_moments
 from jaxreg.losses import PiecewiseLinear, Quantile
 from jaxreg.runtime import program
-from jaxreg.runtime.linalg import eps_of, inner_products, matmul
+from jaxreg.runtime.linalg import eps_of, inner_products, matmul, safe_divide
 from jaxreg.solvers.linear.composite import vertex
 from jaxreg.solvers.linear.composite.interior_point import Hinges
 from jaxreg.solvers.linear.composite.problem import Problem, Result
 
 _STEEPEST = 2
 """The loss's slope in a standardised coefficient is at most 1, so this much L1 holds it at 0."""
+_MOST_COPIES = 16
+_SOFTEST = 1e3
 
 
 class _Frame(NamedTuple):
@@ -47,6 +49,18 @@ class _Group(NamedTuple):
     target: Array
     low: Array
     weight: Array
+
+
+def _softness(weight: Array, w: Float[Array, " n"], sides: int) -> Array:
+    """Barriers of about equal weight, since unequal ones make the steps short.
+
+    But a weight of k gets the barrier of k copies, up to a point. The two then have the same path,
+    and so the same fit even where the minimum is not unique.
+    """
+    copies = jnp.clip(w, 1, _MOST_COPIES)
+    barrier = jnp.pad(jnp.tile(copies, sides), (0, len(weight) - sides * len(w)), constant_values=1)
+    barrier /= sides * jnp.sum(copies, where=w > 0)
+    return jnp.where(weight > 0, jnp.minimum(safe_divide(barrier, weight), _SOFTEST), 1)
 
 
 @program
@@ -80,6 +94,7 @@ def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
     else:
         groups = [_Group(y + epsilon, -below, below), _Group(y - epsilon, 0 * above, above)]
 
+    sides = len(groups)
     identity, kinks = jnp.eye(d, d + 1, dtype=dtype), []
     l2 = zero if form.l2 is None else form.l2 * unit / (norm * steepness)
     q = l2 * start / unit
@@ -112,6 +127,7 @@ def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
     hinges = Hinges(
         matmul(A, whitening),
         *terms,
+        softness=lax.stop_gradient(_softness(terms.weight, p.w, sides)),
         Q=None if form.l2 is None else inner_products(l2[:, None] * to_coef, to_coef),
         q=matmul(q, to_coef),
         tol=p.tol,

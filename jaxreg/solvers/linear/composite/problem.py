@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo
-from jaxreg.design import Matrix
+from jaxreg.design import Matrix, centred_product, centred_sums
 from jaxreg.losses import Huber, Loss
 from jaxreg.penalties import Penalty
 from jaxreg.runtime.linalg import eps_of, per_row, safe_divide, safe_sqrt
@@ -50,6 +50,21 @@ def each_target(function: Callable[..., T], *arrays: Array) -> T:
 def slope_of(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """The derivative of a function that acts on each entry alone."""
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+
+class Centred(NamedTuple):
+    """A = X - centre, which is never stored."""
+
+    X: Matrix
+    centre: Float[Array, " d"]
+    late: Bool[Array, ""] | None = None
+    """As for `design.centred_product`."""
+
+    def times(self, coef: Coef) -> Rows:
+        return each_target(lambda v: centred_product(self.X, self.centre, v, self.late), coef)
+
+    def transposed_times(self, rows: Rows) -> Coef:
+        return each_target(lambda u: centred_sums(self.X, self.centre, u, self.late), rows)
 
 
 class Misfit(eqx.Module):

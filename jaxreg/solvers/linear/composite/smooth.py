@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxreg.design import centred_product, centred_sums, columns
+from jaxreg.design import columns
 from jaxreg.runtime import program
 from jaxreg.runtime.linalg import add_diagonal, inner_products, matmul
 from jaxreg.solvers import driver
@@ -29,13 +29,13 @@ from jaxreg.solvers.implicit import Implicit
 from jaxreg.solvers.linear.composite import newton, quadratic
 from jaxreg.solvers.linear.composite.curvature import Curvature, curvature_at
 from jaxreg.solvers.linear.composite.problem import (
+    Centred,
     Coef,
     Misfit,
     PerTarget,
     Problem,
     Result,
     Rows,
-    each_target,
     slope_of,
 )
 
@@ -60,24 +60,16 @@ def _solve(p: Problem) -> tuple[Solution, Details]:
 
 def _with_curvature(details: Details, p: Problem) -> Details:
     frame, point = details.frame, details.state.point
-    centre = frame.moments.centre
-    curvature = curvature_at(
-        p.X,
-        centre,
-        frame.misfit,
-        point.residual,
-        damping=0.0,
-        fit_intercept=p.fit_intercept,
-        stored=False,
-    )
-    step = quadratic.steps_for(p.penalty, curvature.diagonal(p.X, centre), point.coef)
+    A = Centred(p.X, frame.moments.centre)
+    curvature = curvature_at(A, frame.misfit, point.residual, 0.0, p.fit_intercept)
+    step = quadratic.steps_for(p.penalty, curvature.diagonal(A), point.coef)
     return Details(frame, details.state, curvature, step)
 
 
 def _misfit_and_residual(
     solution: Solution, frame: newton.Frame, p: Problem
 ) -> tuple[Misfit, Rows]:
-    fit = each_target(lambda v: centred_product(p.X, frame.moments.centre, v), solution.coef)
+    fit = Centred(p.X, frame.moments.centre).times(solution.coef)
     residual = p.y - frame.origin[None] - solution.level[None] - fit
     return Misfit(p.loss, p.w / jnp.sum(p.w), frame.misfit.least_scale), residual
 
@@ -87,7 +79,7 @@ def _conditions(solution: Solution, details: Details, p: Problem) -> Solution:
     assert details.curvature is not None and details.step is not None
     misfit, residual = _misfit_and_residual(solution, details.frame, p)
     force = -misfit.weighted(misfit.slope(residual, misfit.scale(residual)))
-    gradient = each_target(lambda u: centred_sums(p.X, details.frame.moments.centre, u), force)
+    gradient = Centred(p.X, details.frame.moments.centre).transposed_times(force)
     level_gradient = jnp.sum(force, axis=0)
     gradient = details.curvature.reduced(gradient, level_gradient)
     return Solution(
@@ -125,7 +117,7 @@ def _inverse(rhs: Solution, details: Details, p: Problem) -> Solution:
 
     def slack(v: Array) -> Array:
         """(1/t - K) v."""
-        in_loss = curvature.times(p.X, details.frame.moments.centre, v.reshape(shape))
+        in_loss = curvature.times(Centred(p.X, details.frame.moments.centre), v.reshape(shape))
         return beside_loss * v - in_loss.ravel()
 
     def product(z: Array) -> Array:
