@@ -112,6 +112,13 @@ def test_bad_settings_are_named():
     with pytest.raises(ValueError, match="n_centers must be an integer"):
         KernelModel(n_centers=0)
 
+    class Concave(losses.PiecewiseLinear):
+        def pieces(self):
+            return losses.Pieces(below=-0.5, above=1.0, epsilon=0.0)
+
+    with pytest.raises(ValueError, match="pieces of Concave must be zero or positive"):
+        KernelModel(loss=Concave())
+
 
 @pytest.mark.thorough
 def test_work_beyond_the_budget_is_refused():

@@ -12,6 +12,7 @@ from jaxreg.core.base import Model
 from jaxreg.core.checks import Data
 from jaxreg.core.hyper import POSITIVE, Hyper, hyper, option, tolerance
 from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.padding import is_built_in
 from jaxreg.core.robust import bulk
 from jaxreg.design import Matrix
 from jaxreg.kernels import Kernel
@@ -22,6 +23,7 @@ from jaxreg.models.svr import _conclude, _pose
 from jaxreg.penalties import L2
 from jaxreg.runtime import memory, program, shapes
 from jaxreg.runtime.linalg import eps_of
+from jaxreg.runtime.tracing import is_traced
 from jaxreg.solvers import svr
 from jaxreg.solvers.driver import step_limit
 from jaxreg.solvers.kernel import feature_map, smooth_loss
@@ -82,6 +84,13 @@ class KernelModel(Model[KernelExpansion]):
                 "KernelModel: loss must be a loss, such as jaxreg.losses.Huber(); "
                 f"got {self.loss!r}."
             )
+        if isinstance(self.loss, PiecewiseLinear) and not is_built_in(self.loss):
+            pieces = self.loss.pieces()
+            if not any(map(is_traced, pieces)) and not all(piece >= 0 for piece in pieces):
+                raise ValueError(
+                    f"KernelModel: the pieces of {type(self.loss).__name__} must be zero or "
+                    f"positive; got {pieces}."
+                )
 
     def _ladder_for(self, X: Matrix) -> shapes.Ladder | None:
         is_long = self.n_centers is not None and len(X) >= self.n_centers
@@ -156,7 +165,9 @@ def _dual_problem(
 
 @program
 def _from_duals(solution: svr.Solution, level: Array, data: Data, loss: PiecewiseLinear) -> _Terms:
-    a, intercept, _, info = _conclude(solution, level, data, loss.pieces().epsilon)
+    pieces = loss.pieces()
+    a, intercept, _, info = _conclude(solution, level, data, pieces.epsilon)
+    info = info.mark(Status.BAD_INPUT, ~jnp.all(jnp.array(pieces) >= 0))
     return _Terms(a.reshape(-1, len(data.y)).sum(axis=0), intercept, info)
 
 

@@ -39,7 +39,7 @@ from jaxreg.solvers.svr.newton import line_search
 
 _PATIENCE = 5
 """The steps that may be lost in rounding, with no new least violation, before the solver stops."""
-_NOTABLE_MOVE = 100
+_NOTABLE_MOVE = 4
 """A step is lost in rounding unless it moves a prediction by this many times their error."""
 
 Solution = tuple[Float[Array, " n"], Float[Array, ""]]
@@ -92,8 +92,9 @@ def _violation(p: Problem, a: Array, r: Array, tol: Array) -> Array:
     usual = p.spread * p.curvature_within(jnp.zeros_like(p.spread), p.spread)
     typical = weighted_mean(jnp.minimum(jnp.abs(slope), usual), p.w)
     allowance = jnp.abs(p.curvature_within(r, tol)) + (jnp.abs(slope) + typical) / p.spread
-    error = jnp.abs(p.alpha * a - p.w * slope)
-    return jnp.max(error / jnp.maximum(p.w * allowance, jnp.finfo(a.dtype).tiny))
+    allowance = jnp.maximum(p.w * allowance, jnp.finfo(a.dtype).tiny)
+    by_row = jnp.abs(p.alpha * a - p.w * slope) / allowance
+    return jnp.maximum(jnp.max(by_row), p.alpha * jnp.abs(jnp.sum(a)) / jnp.sum(allowance))
 
 
 def _solver(p: Problem, h: Array, f: Factor) -> Callable[[Solution], Solution]:
@@ -145,9 +146,10 @@ def _step(p: Problem, state: _State, capacity: int) -> _State:
         return jnp.sum(move * (p.alpha * (a + t * da) - p.w * p.slope(r - t * move)))
 
     noise = dual.rounding(a, jnp.where(present, p.kernel.diag(p.X), 0)) + eps_of(a) * p.spread
-    is_lost = jnp.max(jnp.abs(move)) <= _NOTABLE_MOVE * noise
+    reach = jnp.max(jnp.abs(move)) / (_NOTABLE_MOVE * noise)
     # The objective does not see what K maps to 0, but the equations do.
-    t = jnp.where(is_lost, 1, line_search(objective_slope, like=b))
+    t = jnp.where(reach <= 1, 1, line_search(objective_slope, like=b))
+    is_lost = t * reach <= 1
     a, b = a + t * da, b + t * db
 
     predictions = jnp.where(present, p.predictions((a, b)), 0)
