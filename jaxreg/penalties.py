@@ -240,7 +240,20 @@ def _ramp(x: Array, width: Array) -> Array:
     return jnp.where(x > width, width * (x - width / 2), jnp.where(x > 0, x**2 / 2, 0))
 
 
-class MCP(_Thresholding):
+class _Folded(_Thresholding):
+    """`L1` plus a concave term, whose sum is flat beyond gamma alpha."""
+
+    gamma: eqx.AbstractVar[Hyper]
+
+    convex = False
+
+    def __call__(self, coef: Coef) -> Array:
+        # Far out, the two terms would cancel each other's digits.
+        reach = self.gamma * _by_feature(self.alpha, coef)
+        return super().__call__(jnp.minimum(jnp.abs(coef), reach))
+
+
+class MCP(_Folded):
     """The minimax concave penalty. It is not convex, and leaves large coefficients unshrunk.
 
     Its slope in |coef| falls in a line from alpha at 0, to 0 at gamma alpha.
@@ -252,13 +265,11 @@ class MCP(_Thresholding):
 
     gamma: Hyper = hyper(POSITIVE, 3.0)
 
-    convex = False
-
     def concave(self, coef: Coef) -> Coef:
         return -_ramp(jnp.abs(coef), self.gamma * _by_feature(self.alpha, coef)) / self.gamma
 
 
-class SCAD(_Thresholding):
+class SCAD(_Folded):
     """The smoothly clipped absolute deviation. Like `MCP`, it is not convex.
 
     Its slope in |coef| is alpha up to alpha, and then falls in a line to 0 at gamma alpha.
@@ -269,8 +280,6 @@ class SCAD(_Thresholding):
     """
 
     gamma: Hyper = hyper(Domain("above 1, and finite", low=1.0), 3.7)
-
-    convex = False
 
     def concave(self, coef: Coef) -> Coef:
         alpha = _by_feature(self.alpha, coef)

@@ -102,10 +102,11 @@ class State(driver.State):
     late_steps: Int[Array, ""]
 
 
-def _optimality(h: Hinges, theta: Array, pull: Terms) -> Float[Array, ""]:
+def _optimality(h: Hinges, theta: Array, pull: Terms, rest: Terms) -> Float[Array, ""]:
     """The larger of the duality gap, as a sum of terms that are not negative, and the imbalance."""
     t = h.target - h.times(theta)
-    gap = jnp.sum(h.weight * jnp.where(t > 0, t * (1 - pull), -t * pull), where=h.weight > 0)
+    beyond_rounding = jnp.maximum(jnp.abs(t) - 4 * eps_of(t) * jnp.linalg.norm(theta), 0)
+    gap = jnp.sum(h.weight * beyond_rounding * jnp.where(t > 0, rest, pull), where=h.weight > 0)
     return jnp.maximum(gap, jnp.max(jnp.abs(h.imbalance(theta, h.low + h.weight * pull))))
 
 
@@ -184,8 +185,9 @@ def step(h: Hinges, state: State, capacity: int) -> State:
     lost = jnp.maximum(-predictor.pull / x.pull, -predictor.rest / x.rest)
     is_clear = jnp.all((lost < _CLEAR) | (jnp.abs(lost - 1) < _CLEAR))
     on_kink = present & (lost < 0.5)
-    landed = Answer(x.theta + predictor.theta, jnp.clip(x.pull + predictor.pull, 0, 1), on_kink)
-    optimality = _optimality(h, landed.theta, landed.pull)
+    pull, rest = jnp.clip(x.pull + predictor.pull, 0, 1), jnp.clip(x.rest + predictor.rest, 0, 1)
+    landed = Answer(x.theta + predictor.theta, pull, on_kink)
+    optimality = _optimality(h, landed.theta, pull, rest)
     is_better = optimality <= jnp.maximum(state.info.optimality, h.tol)
     answer = select(is_better, landed, state.answer)
     optimality = jnp.where(is_better, optimality, state.info.optimality)

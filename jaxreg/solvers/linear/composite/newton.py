@@ -25,6 +25,7 @@ from jaxreg.design import (
     column_moments,
     columns,
     weighted_mean,
+    weighted_variance,
 )
 from jaxreg.losses import Squared
 from jaxreg.runtime import program
@@ -42,6 +43,7 @@ from jaxreg.solvers.linear.composite.problem import (
     Problem,
     Rows,
     each_target,
+    place_of_target,
 )
 from jaxreg.solvers.linear.composite.quadratic import Gauge
 from jaxreg.solvers.linear.lasso.working_sets import set_size, working_set
@@ -52,6 +54,8 @@ _INNER_TOL = 0.1
 """The share of `tol` to which a model is solved, so that rounding seldom adds a round."""
 _INNER_PROGRESS = 0.01
 """A model that is not the whole problem is solved to this share of the optimality."""
+_GAINS_TO_COME = 10
+"""Where jitter shortens the Newton steps, several more may gain as much as the next."""
 _MOST_HALVINGS = 30
 
 
@@ -64,6 +68,8 @@ class Frame(eqx.Module):
     """A typical target, from which the level is measured."""
     pull: PerTarget
     """The root mean square of the loss's slope at the start: the unit of the gradient."""
+    spread: PerTarget
+    """That of the target. Times `pull`, it is the unit of the objective."""
 
 
 class Point(NamedTuple):
@@ -81,6 +87,8 @@ class State(driver.State):
     point: Point
     gauge: Gauge
     violation: Float[Array, " d"]
+    gain: Float[Array, ""]
+    """The share of the objective that a Newton step would still gain, if that was measured."""
     damping: Float[Array, ""]
     is_rough: Bool[Array, ""]
     """Whether a Gram matrix in float32 has been good enough so far."""
@@ -132,6 +140,7 @@ def _judge(p: Problem, frame: Frame, point: Point, n_iter: Array) -> State:
         point=point,
         gauge=gauge,
         violation=violation,
+        gain=jnp.zeros_like(optimality),
         damping=jnp.ones_like(optimality),
         is_rough=jnp.bool_(True),
         best=optimality,
@@ -147,15 +156,12 @@ def _support(coef: Coef) -> Bool[Array, " d"]:
 def start(p: Problem) -> tuple[Frame, State]:
     """The frame, and the state at the allowed coefficients that are nearest to 0."""
     moments = column_moments(p.X, p.w, centred=p.fit_intercept)
-    least_scale = None
     if type(p.loss) is Squared:
-        origin = weighted_mean(p.y, p.w)
+        origin, spread = weighted_mean(p.y, p.w), jnp.sqrt(weighted_variance(p.y, p.w))
     else:
         origin, spread, *_ = each_target(lambda y: bulk(y, p.w), p.y)
-        if p.fit_scale:
-            spread = jnp.where(spread > 0, spread, jnp.where(origin == 0, 1, jnp.abs(origin)))
-            least_scale = max(1e-8, 100 * eps_of(spread)) * spread
-    origin = origin * p.fit_intercept
+    origin, spread = place_of_target(origin, spread, p.fit_intercept)
+    least_scale = max(1e-8, 100 * eps_of(spread)) * spread if p.fit_scale else None
     misfit = Misfit(p.loss, p.w / jnp.sum(p.w), least_scale)
 
     zero = jnp.zeros(p.X.shape[1:] + p.y.shape[1:], p.y.dtype)
@@ -165,7 +171,7 @@ def start(p: Problem) -> tuple[Frame, State]:
         return Centred(p.X, moments.centre, moments.near_zero).times(coef)
 
     fit = when(jnp.any(coef != 0), predicted, jnp.zeros_like(p.y))
-    frame = Frame(misfit, moments, origin, pull=jnp.ones_like(origin))
+    frame = Frame(misfit, moments, origin, pull=jnp.ones_like(origin), spread=spread)
     point = _evaluate(p, frame, coef, jnp.zeros_like(origin), fit)
     slope = jnp.abs(misfit.slope(point.residual, point.scale))
     peak = jnp.max(slope, axis=0)  # divided out first, so that no square overflows
@@ -220,7 +226,8 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     is_whole = (type(p.loss) is Squared) & jnp.all(state.violation.at[index].set(0) <= 0)
     rough_goal = jnp.where(is_whole, 0, _INNER_PROGRESS * state.info.optimality)
     gauge = Gauge(state.gauge.step[index], state.gauge.unit[index])
-    proposal = quadratic.minimise(model, gauge, jnp.maximum(_INNER_TOL * p.tol, rough_goal))
+    goal = jnp.maximum(_INNER_TOL * p.tol, rough_goal)
+    proposal, lipschitz = quadratic.minimise(model, gauge, goal, insist=state.gain > p.tol)
 
     def towards_proposal(length: Array) -> Coef:
         return jnp.where(length == 1, proposal, origin + length * (proposal - origin))
@@ -246,15 +253,27 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     point = _evaluate(p, frame, point.coef.at[index].set(coef), level, A.times(coef))
 
     new = _judge(p, frame, point, state.info.n_iter + 1)
-    improved = (search.change < -search.rounding) | (new.best < 0.9 * state.best)
+
+    # Where columns are nearly collinear, a small gradient may hide a large gain.
+    def hidden_gain(_: Array) -> Array:
+        gradient = curvature.reduced(point.gradient[index], point.level_gradient)
+        gain = quadratic.newton_gain(model._replace(origin=coef, gradient=gradient), lipschitz)
+        return _GAINS_TO_COME * gain / jnp.sum(frame.pull * frame.spread)
+
+    gain = when(new.info.converged, hidden_gain, new.gain)
+    optimality = jnp.maximum(new.info.optimality, gain)
+    improved = (search.change < -search.rounding) | (optimality < 0.9 * state.best)
     idle_rounds = jnp.where(improved, 0, state.idle_rounds + 1)
     damping = state.damping * jnp.where(search.length == 1, 0.1, 2 / search.length)
     return dataclasses.replace(
         new,
-        info=new.info.mark(Status.STALLED, new.info.running & (idle_rounds >= _PATIENCE)),
+        info=FitInfo.after_step(
+            new.info.n_iter, optimality, p.tol, p.max_iter, stalled=idle_rounds >= _PATIENCE
+        ),
+        gain=gain,
         damping=jnp.clip(damping, eps_of(damping) ** 0.75, 1),
         is_rough=state.is_rough
         & float32_resolves(proposal - origin, model.hessian_times, model.diagonal),
-        best=jnp.minimum(new.best, state.best),
+        best=jnp.minimum(optimality, state.best),
         idle_rounds=idle_rounds,
     )

@@ -3,8 +3,8 @@
 The pinball loss is one hinge a row, and a loss with a flat part is two. An L1 term is one hinge a
 coefficient. So is a bound, if the hinge is steeper than anything that can push against it.
 
-The unknowns θ are whitened, so that neither the units of the columns nor their correlations reach
-the interior-point method. No derivative passes through that change of variables, nor needs to.
+The unknowns θ are standardised, and those that have no hinge of their own are whitened. No
+derivative passes through that change of variables, nor needs to.
 """
 
 import dataclasses
@@ -13,16 +13,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxreg.core.robust import bulk
 from jaxreg.design import as_design, column_moments
 from jaxreg.losses import PiecewiseLinear, Quantile
 from jaxreg.runtime import program
-from jaxreg.runtime.linalg import eps_of, inner_products, matmul, safe_divide
+from jaxreg.runtime.linalg import add_diagonal, eps_of, inner_products, matmul, safe_divide
 from jaxreg.solvers.linear.composite import vertex
 from jaxreg.solvers.linear.composite.interior_point import Hinges
-from jaxreg.solvers.linear.composite.problem import Problem, Result
+from jaxreg.solvers.linear.composite.problem import Problem, Result, place_of_target
 
 _STEEPEST = 2
 """The loss's slope in a standardised coefficient is at most 1, so this much L1 holds it at 0."""
@@ -63,6 +63,17 @@ def _softness(weight: Array, w: Float[Array, " n"], sides: int) -> Array:
     return jnp.where(weight > 0, jnp.minimum(safe_divide(barrier, weight), _SOFTEST), 1)
 
 
+def _whitening(A: Float[Array, "n p"], is_free: Bool[Array, " p"]) -> Float[Array, "p p"]:
+    """It makes the free columns of A orthonormal, and gives each of the others unit length.
+
+    A coefficient on a kink has a vast curvature, which a Cholesky factor bears only along an axis.
+    """
+    among_free, _ = vertex.whitening_of(A * is_free[None])
+    among_free = among_free[:, jnp.cumsum(is_free) - 1] * (is_free[:, None] & is_free[None])
+    length = jnp.linalg.norm(A, axis=0)
+    return add_diagonal(among_free, ~is_free / jnp.maximum(length, 1))
+
+
 @program
 def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
     assert isinstance(p.loss, PiecewiseLinear)
@@ -80,15 +91,11 @@ def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
     start = lax.stop_gradient(p.penalty.prox(zero, zero))
     X = X - moments.centre[None]
     y = p.y - matmul(X, start)
-    origin, spread, *_ = bulk(y, p.w)
-    if not p.fit_intercept:
-        origin, spread = jnp.zeros_like(origin), jnp.hypot(origin, spread)
-    spread = jnp.where(spread > 0, spread, jnp.where(origin == 0, 1, jnp.abs(origin)))
+    origin, spread = place_of_target(*bulk(y, p.w)[:2], p.fit_intercept)
     unit = spread / norm
     y, epsilon = (y - origin) / spread, epsilon / spread
 
     rows = [jnp.concatenate([X / norm[None], jnp.full((n, 1), p.fit_intercept, dtype)], axis=1)]
-    sizes = [share]
     if type(p.loss) is Quantile:
         groups = [_Group(y, -below, below + above)]
     else:
@@ -104,7 +111,6 @@ def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
         kink = jnp.where(is_finite, kink, 0)
         low, weight = jnp.where(is_finite, low, 0), jnp.where(is_finite, weight, 0)
         rows.append(identity)
-        sizes.append(jnp.minimum(weight, 1))
         groups.append(_Group((kink - start) / unit, low, weight))
         kinks.append(kink)
 
@@ -117,15 +123,15 @@ def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
     if form.upper is not None:
         add_hinges(zero + form.upper, -wall, wall)
 
-    A = jnp.concatenate(rows)
-    felt = jnp.sqrt(jnp.concatenate(sizes))[:, None] * A
+    is_free = jnp.append(sum((group.weight for group in groups[sides:]), zero) == 0, True)
+    felt = jnp.sqrt(share)[:, None] * rows[0]
     if form.l2 is not None:
         felt = jnp.concatenate([felt, jnp.sqrt(l2)[:, None] * identity])
-    whitening, _ = vertex.whitening_of(lax.stop_gradient(felt))
+    whitening = _whitening(lax.stop_gradient(felt), is_free)
     to_coef = whitening[:d]
     terms = _Group(*map(jnp.concatenate, zip(*groups, strict=True)))
     hinges = Hinges(
-        matmul(A, whitening),
+        matmul(jnp.concatenate(rows), whitening),
         *terms,
         softness=lax.stop_gradient(_softness(terms.weight, p.w, sides)),
         Q=None if form.l2 is None else inner_products(l2[:, None] * to_coef, to_coef),

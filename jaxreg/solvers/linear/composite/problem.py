@@ -47,6 +47,15 @@ def each_target(function: Callable[..., T], *arrays: Array) -> T:
     return (function if arrays[0].ndim == 1 else jax.vmap(function, -1, -1))(*arrays)
 
 
+def place_of_target(
+    level: PerTarget, spread: PerTarget, fit_intercept: bool
+) -> tuple[PerTarget, PerTarget]:
+    """The origin from which a target is measured, and a positive unit for it."""
+    if not fit_intercept:
+        level, spread = jnp.zeros_like(level), jnp.hypot(level, spread)
+    return level, jnp.where(spread > 0, spread, jnp.where(level == 0, 1, jnp.abs(level)))
+
+
 def slope_of(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """The derivative of a function that acts on each entry alone."""
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]

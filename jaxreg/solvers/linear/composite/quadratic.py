@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxreg.penalties import Penalty
 from jaxreg.runtime.device import profile
@@ -31,6 +31,8 @@ from jaxreg.solvers.prox import largest_eigenvalue, proximal_gradient
 _MOST_STEPS = 3000
 """After so many proximal steps, the caller computes the gradient afresh from X."""
 _LEAST_STEPS_A_NEWTON_STEP = 20
+_LONG = 1000
+"""A long proximal step, in units of the usual one."""
 _NEWTON_LENGTHS = 24
 """Newton's step is tried whole, and halved up to so many times."""
 
@@ -73,6 +75,20 @@ class Model(NamedTuple):
     product_entries: int
     """The entries that one product with the Hessian reads for each target."""
 
+    @property
+    def steps_a_newton_step(self) -> int | None:
+        """The proximal steps that cost about as much, or None if a round has too few."""
+        size = self.origin.size
+        steps = size**2 * len(self.origin) // (2 * self.product_entries)
+        affordable = steps < _MOST_STEPS and size <= profile().linear.largest_active_factor
+        return max(steps, _LEAST_STEPS_A_NEWTON_STEP) if affordable else None
+
+    def change(self, coef: Coef, gradient: Coef, new: Coef) -> Float[Array, ""]:
+        """The rise of the objective from `coef`, where the model has that gradient, to `new`."""
+        move = new - coef
+        in_loss = jnp.sum(move * (gradient + self.hessian_times(move) / 2))
+        return in_loss + (self.penalty(new) - self.penalty(coef))
+
     def gradient_at(self, coef: Coef) -> Coef:
         return self.gradient + self.hessian_times(coef - self.origin)
 
@@ -85,41 +101,70 @@ class _State(NamedTuple):
     n_steps: Int[Array, ""]
 
 
-def _after_newton_step(model: Model, coef: Coef, step: Array, lipschitz: Array) -> Coef:
-    """The best of the proximal steps from some points along Newton's direction, or else `coef`."""
-    penalty, gradient = model.penalty, model.gradient_at(coef)
-    short = step / lipschitz
-    root = jnp.sqrt(short)  # the unknowns are in this unit, which balances the Jacobian
-
-    def residual(move: Array) -> Array:
-        move = root * move.reshape(coef.shape)
-        at = coef + move
-        fixed = descended(penalty, at, gradient + model.hessian_times(move), short)
-        return ((at - fixed) / root).ravel()
-
-    zero = jnp.zeros(coef.size, coef.dtype)
+def _newton_direction(model: Model, coef: Coef, gradient: Coef, step: Array) -> Coef:
+    """Newton's step on the fixed-point equation, for proximal steps of that size."""
+    penalty = model.penalty
+    fixed, prox_jacobian = jax.linearize(
+        lambda point: penalty.prox(point, step), forward(penalty, coef, gradient, step)
+    )
     # The jitter gives a direction where columns are collinear.
-    jacobian = add_diagonal(jax.jacfwd(residual)(zero), 8 * eps_of(coef))
-    direction = -root * jnp.linalg.solve(jacobian, residual(zero)).reshape(coef.shape)
+    jitter = eps_of(coef) * per_row(model.diagonal, coef)
+    diagonal = slope_of(slope_of(penalty.concave))(coef) + jitter
+    root = jnp.sqrt(step)  # the unknowns are in this unit, which balances the Jacobian
+
+    def column(unit: Array) -> Array:
+        move = root * unit.reshape(coef.shape)
+        bend = step * (model.hessian_times(move) + diagonal * move)
+        return (((move - prox_jacobian(move)) + prox_jacobian(bend)) / root).ravel()
+
+    jacobian = jax.vmap(column, out_axes=1)(jnp.eye(coef.size, dtype=coef.dtype))
+    jacobian = add_diagonal(jacobian, jnp.diagonal(jacobian) == 0)  # for a constant column
+    return root * jnp.linalg.solve(jacobian, ((fixed - coef) / root).ravel()).reshape(coef.shape)
+
+
+def _newton_step(
+    model: Model, coef: Coef, lipschitz: Array, is_long: Bool[ArrayLike, ""]
+) -> tuple[Coef, Float[Array, ""]]:
+    """The best proximal step from points along Newton's direction, or else `coef`; and its gain.
+
+    Any step size has the same fixed points. A long one is bolder in guessing the zeros, and keeps a
+    small gradient from being lost in the rounding of `coef`.
+    """
+    penalty, gradient = model.penalty, model.gradient_at(coef)
+    step = steps_for(penalty, model.diagonal, coef)
+    short = step / lipschitz
+    direction = _newton_direction(model, coef, gradient, jnp.where(is_long, _LONG * step, short))
     along = model.hessian_times(direction)
     before = penalty(coef)
 
     def attempt(length: Array) -> tuple[Coef, Array]:
         new = descended(penalty, coef + length * direction, gradient + length * along, short)
-        move = new - coef
-        in_loss = jnp.sum(move * (gradient + model.hessian_times(move) / 2))
         # Rounding must neither hide a whole step's gain, nor invent one for a very long step.
-        doubt = eps_of(coef) * (jnp.sum(move**2 / step) - 4 * length * jnp.abs(before))
-        return new, in_loss + (penalty(new) - before) + doubt
+        doubt = eps_of(coef) * (jnp.sum((new - coef) ** 2 / step) - 4 * length * jnp.abs(before))
+        return new, model.change(coef, gradient, new) + doubt
 
     lengths = 0.5 ** jnp.arange(_NEWTON_LENGTHS, dtype=coef.dtype)
     candidates, changes = jax.vmap(attempt)(lengths)
     best = jnp.argmin(jnp.where(jnp.isnan(changes), jnp.inf, changes))
-    return jnp.where(changes[best] < 0, candidates[best], coef)
+    gain = jnp.fmax(-changes[best] - 8 * eps_of(coef) * jnp.abs(before), 0)
+    return jnp.where(changes[best] < 0, candidates[best], coef), gain
 
 
-def minimise(model: Model, gauge: Gauge, goal: Float[Array, ""]) -> Coef:
-    """Step from the origin until no violation is above `goal`, or rounding hides them."""
+def newton_gain(model: Model, lipschitz: Float[Array, ""]) -> Float[Array, ""]:
+    """How far one Newton step from the origin lowers the objective. 0 if it is too costly."""
+    if model.steps_a_newton_step is None:
+        return jnp.zeros_like(lipschitz)
+    return _newton_step(model, model.origin, lipschitz, is_long=True)[1]
+
+
+def minimise(
+    model: Model, gauge: Gauge, goal: Float[Array, ""], insist: Bool[Array, ""]
+) -> tuple[Coef, Float[Array, ""]]:
+    """Step until no violation is above `goal`, and if told to `insist`, end with a Newton step.
+
+    Returns:
+        The coefficients, and the Lipschitz constant of the gradient in the unit of the steps.
+    """
     penalty, origin = model.penalty, model.origin
     steps_a_check = profile().lasso.steps_a_check
     step = steps_for(penalty, model.diagonal, origin)
@@ -157,24 +202,31 @@ def minimise(model: Model, gauge: Gauge, goal: Float[Array, ""]) -> Coef:
     def unfinished(s: _State) -> Array:
         return (s.optimality > goal) & (s.n_steps < _MOST_STEPS)
 
-    size = origin.size
-    period = size**2 * len(origin) // (2 * model.product_entries)
-    period = max(period, _LEAST_STEPS_A_NEWTON_STEP)
-    has_newton = period < _MOST_STEPS and size <= profile().linear.largest_active_factor
+    def cycle(before: _State) -> _State:
+        period = model.steps_a_newton_step
+        end = before.n_steps + (period or _MOST_STEPS)
+        after = lax.while_loop(
+            lambda s: unfinished(s) & (s.n_steps < end), steps_then_check, before
+        )
+        if period is None:
+            return after
 
-    def newton(s: _State) -> _State:
-        old = s.optimiser.iterate
-        new = _after_newton_step(model, old, step, s.lipschitz)
-        return select(jnp.all(new == old), s, without_momentum(new, s.lipschitz, s.n_steps))
+        def newton(s: _State) -> _State:
+            coef, is_near = s.optimiser.iterate, s.optimality <= goal
+            is_long = is_near | (s.n_steps // period % 2 == 0)
+            new, gain = _newton_step(model, coef, s.lipschitz, is_long)
+            moved = without_momentum(new, s.lipschitz, s.n_steps)
+            moved = moved._replace(optimality=optimality(new))
+            # A small gain is not worth the momentum.
+            rival = model.change(coef, model.gradient_at(coef), before.optimiser.iterate)
+            return select((moved.optimality <= goal) | (gain > jnp.abs(rival)), moved, s)
 
-    def cycle(s: _State) -> _State:
-        end = s.n_steps + (period if has_newton else _MOST_STEPS)
-        s = lax.while_loop(lambda s: unfinished(s) & (s.n_steps < end), steps_then_check, s)
-        return when(unfinished(s), newton, s) if has_newton else s
+        return when(unfinished(after) | insist, newton, after)
 
     def balanced(v: Array) -> Array:
         return (root * model.hessian_times(root * v.reshape(origin.shape))).ravel()
 
     lipschitz = jnp.maximum(1.1 * largest_eigenvalue(balanced, origin.ravel()), 1)
     start = without_momentum(origin, lipschitz, jnp.int32(0))
-    return lax.while_loop(unfinished, cycle, start).optimiser.iterate
+    end = lax.while_loop(unfinished, cycle, start)
+    return end.optimiser.iterate, end.lipschitz
