@@ -1,6 +1,6 @@
 """Kernels, their algebra, and the tiled kernel product."""
 
-from jaxreg.kernels.base import Constant, Kernel, Product, Scaled, Sum
+from jaxreg.kernels.base import Constant, Kernel, OnColumns, Product, Scaled, Sum
 from jaxreg.kernels.dot import Linear, Polynomial, Precomputed
 from jaxreg.kernels.stationary import (
     RBF,
@@ -18,6 +18,7 @@ __all__ = [
     "Laplacian",
     "Linear",
     "Matern",
+    "OnColumns",
     "Periodic",
     "Polynomial",
     "Precomputed",

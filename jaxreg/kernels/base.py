@@ -1,10 +1,12 @@
 """What a kernel is, and how kernels combine."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxreg.core.base import JittableMethods
@@ -77,6 +79,14 @@ class Kernel(Tunable, JittableMethods):
         if v.shape[:1] != Z.shape[:1] or v.ndim > 2:
             raise ValueError(f"v must have a row for each of Z's {len(Z)}; got shape {v.shape}.")
         return _compiled(_product, self, X, *as_design(X).alongside((Z, v)))
+
+    def on(self, columns: int | Sequence[int] | np.ndarray) -> "OnColumns":
+        """This kernel on some columns of X, blind to the others.
+
+        Args:
+            columns: A position, several of them, or a mask with an entry for each column.
+        """
+        return OnColumns(self, columns)
 
     def __add__(self, other: "Kernel | Hyper") -> "Kernel":
         return Sum(self, other if isinstance(other, Kernel) else Constant(other))
@@ -180,3 +190,47 @@ class Product(TiledKernel):
 
     def tile(self, X: Array, Z: Array) -> Array:
         return self.left.tile(X, Z) * self.right.tile(X, Z)
+
+
+def _as_positions(columns: int | Sequence[int] | np.ndarray) -> tuple[int, ...]:
+    given = np.atleast_1d(columns)
+    if given.dtype == bool and given.ndim == 1:
+        given = np.flatnonzero(given)
+    if given.size == 0 or given.ndim != 1 or given.dtype.kind not in "iu":
+        raise ValueError(
+            f"columns must be one or more positions, such as [0, 2] or range(3); got {columns!r}. "
+            "For names, use frame.columns.isin(names)."
+        )
+    return tuple(given.tolist())
+
+
+class OnColumns(TiledKernel):
+    """k(x[columns], z[columns]). `kernel.on(columns)` makes one.
+
+    Args:
+        kernel: The kernel k. A lengthscale for each feature has a value for each of `columns`.
+        columns: Their positions, from 0. A negative one counts from the end.
+
+    Examples:
+        >>> from jaxreg.kernels import RBF, Linear
+        >>> kernel = RBF().on([0, 1]) + Linear().on(2)
+        >>> float(kernel([0.0, 0.0, 2.0], [0.0, 0.0, 3.0]))
+        7.0
+    """
+
+    kernel: Kernel
+    columns: tuple[int, ...] = eqx.field(static=True, converter=_as_positions)
+
+    def chosen(self, X: Float[Array, "n d"]) -> Float[Array, "n columns"]:
+        """The columns that the kernel sees.
+
+        Args:
+            X: The points, with all their columns.
+        """
+        d = X.shape[1]
+        if outside := [column for column in self.columns if not -d <= column < d]:
+            raise ValueError(f"A kernel acts on column {outside[0]}, but X has {d} features.")
+        return X[:, np.array(self.columns, np.int32) % d]
+
+    def tile(self, X: Array, Z: Array) -> Array:
+        return self.kernel.tile(self.chosen(X), self.chosen(Z))
