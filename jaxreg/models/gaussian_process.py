@@ -18,6 +18,7 @@ from jaxreg.core.checks import Data, Input
 from jaxreg.core.columns import matched
 from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper, option, tolerance
 from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.limits import Bounds, Limits, as_bounds, as_names
 from jaxreg.design.products import weighted_mean
 from jaxreg.kernels import Kernel
 from jaxreg.models.posterior import GaussianPredictions, centre, in_batches
@@ -216,6 +217,10 @@ class GaussianProcess(Model[GaussianProcessFit]):
             target, and for a unit change in the logarithm of a hyperparameter. The default is 1e-5,
             or 1e-3 in float32.
         max_iter: The most steps of L-BFGS from each start. A step evaluates the evidence once.
+        fixed: The hyperparameters that the search leaves as given. A name is a dotted one such as
+            "kernel.left.period", or an ending such as "period", which means all that end so.
+        bounds: For names of that kind, the `(low, high)` within which the search stays. An end is
+            a number, one for each entry of a vector, or None.
 
     Examples:
         >>> import jaxreg, numpy as np
@@ -235,6 +240,8 @@ class GaussianProcess(Model[GaussianProcessFit]):
     n_starts: int = option(1, choices=tuple(range(1, evidence_tuning.N_STARTS + 1)), least=1)
     tol: float | None = tolerance()
     max_iter: int = option(500, least=1)
+    fixed: tuple[str, ...] = eqx.field(default=(), static=True, converter=as_names)
+    bounds: Bounds = eqx.field(default=(), static=True, converter=as_bounds)
 
     many_targets = True
 
@@ -254,8 +261,9 @@ class GaussianProcess(Model[GaussianProcessFit]):
     def _fit(self, data: Data, key: PRNGKeyArray) -> GaussianProcessFit:
         n = len(data.X)
         dtype = data.X.dtype
-        if self.per_feature and not self.optimize:
-            raise ValueError("GaussianProcess: per_feature needs optimize=True.")
+        for name in ("per_feature", "fixed", "bounds"):
+            if getattr(self, name) and not self.optimize:
+                raise ValueError(f"GaussianProcess: {name} needs optimize=True.")
         memory.require(
             (8 if self.optimize else 3) * n * n * dtype.itemsize,
             f"GaussianProcess on {n:,} rows",
@@ -273,6 +281,7 @@ class GaussianProcess(Model[GaussianProcessFit]):
                 X=data.X,
                 y=y,
                 w=data.w,
+                limits=Limits(self.fixed, self.bounds),
                 each_feature=self.per_feature,
                 n_starts=self.n_starts,
                 tol=jax.device_put(np.asarray(tol, dtype)),

@@ -7,6 +7,9 @@ objective. This one brackets a length t that meets the weak Wolfe conditions on 
     φ(t) ≤ φ(0) + c₁ t φ'(0)   (sufficient decrease),        φ'(t) ≥ c₂ φ'(0)   (curvature).
 
 p is `direction`, t is `length`, φ is `value` and φ' is `slope`.
+
+Within bounds it is an active-set method. A step ends at the first bound that it meets. An entry
+stays there while the gradient presses it outwards, and L-BFGS goes on in the other entries.
 """
 
 from collections.abc import Callable
@@ -19,6 +22,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
+from jaxreg.core.limits import Interval
 from jaxreg.runtime import program
 from jaxreg.runtime.tracing import select
 from jaxreg.solvers import driver
@@ -41,6 +45,8 @@ class Problem(eqx.Module, Generic[Inputs]):
     inputs: Inputs
     tol: Float[Array, ""]
     max_iter: Int[Array, ""]
+    bounds: Interval
+    """Those of each entry of x. They may be infinite."""
 
 
 class _LineSearch(NamedTuple):
@@ -70,16 +76,26 @@ class State(driver.State):
     slope: Float[Array, ""]
     search: _LineSearch
     memory: optax.OptState
+    active: Bool[Array, " k"]
+    """The entries that a bound holds back."""
 
 
-def _longest(direction: Array) -> Array:
-    return _LONGEST_MOVE / jnp.max(jnp.abs(direction))
+def _bound_ahead(x: Array, direction: Array, bounds: Interval) -> tuple[Array, Array]:
+    """The bound that each entry is heading for, and the length at which it gets there."""
+    bound = jnp.where(direction > 0, bounds.high, bounds.low)
+    return bound, jnp.where(direction == 0, jnp.inf, (bound - x) / direction)
+
+
+def _longest(x: Array, direction: Array, bounds: Interval) -> Array:
+    _, room = _bound_ahead(x, direction, bounds)
+    return jnp.minimum(_LONGEST_MOVE / jnp.max(jnp.abs(direction)), jnp.min(room))
 
 
 def _step(p: Problem[Inputs], s: State, _: int) -> State:
     is_first = s.info.n_iter == 0  # it only evaluates the start
     length = s.search.length
-    x = s.x + length * s.direction
+    bound, room = _bound_ahead(s.x, s.direction, p.bounds)
+    x = jnp.where(length >= room, bound, p.bounds.clip(s.x + length * s.direction))
     (value, rounding), gradient = jax.value_and_grad(p.objective, has_aux=True)(x, p.inputs)
     slope = jnp.sum(gradient * s.direction)
 
@@ -87,14 +103,19 @@ def _step(p: Problem[Inputs], s: State, _: int) -> State:
     # The last value may have been rounded down by luck, so near it the slope decides.
     by_slope = (value <= s.value + 10 * rounding) & (slope <= -0.8 * s.slope)
     decreased = (by_value | by_slope) & jnp.isfinite(slope)
-    longest = _longest(s.direction)
+    longest = _longest(s.x, s.direction, p.bounds)
     cannot_expand = (length >= 0.99 * longest) | jnp.isfinite(s.search.too_long)
     accept = is_first | (decreased & ((slope >= _C2 * s.slope) | cannot_expand))
 
-    # A pair without positive curvature would spoil the estimate of the Hessian.
-    memory = select(slope > s.slope, s.memory, _DIRECTIONS.init(x))
+    active = p.bounds.blocks(x, -gradient)
+    gradient = jnp.where(active, 0, gradient)
+    # A pair would spoil the estimate of the Hessian without positive curvature, or across a change
+    # of the active set.
+    sound_pair = (slope > s.slope) & jnp.all(active == s.active)
+    memory = select(sound_pair, s.memory, _DIRECTIONS.init(x))
     ascent, memory = _DIRECTIONS.update(gradient, memory, x)
     direction = -jnp.where(jnp.sum(ascent * gradient) > 0, ascent, gradient)
+    direction = jnp.where(active | p.bounds.blocks(x, direction), 0, direction)
     moved = State(
         s.info,
         s.size,
@@ -102,8 +123,9 @@ def _step(p: Problem[Inputs], s: State, _: int) -> State:
         value=value,
         direction=direction,
         slope=jnp.sum(gradient * direction),
-        search=_LineSearch.at(jnp.minimum(_longest(direction), 1)),
+        search=_LineSearch.at(jnp.minimum(_longest(x, direction, p.bounds), 1)),
         memory=memory,
+        active=active,
     )
     stayed = eqx.tree_at(lambda s: s.search, s, s.search.after_failure(decreased, longest))
     new = select(accept, moved, stayed)
@@ -133,9 +155,10 @@ def _start(x: Array) -> State:
         slope=zero,
         search=_LineSearch.at(zero),
         memory=_DIRECTIONS.init(x),
+        active=jnp.zeros_like(x, bool),
     )
 
 
 def minimise(p: Problem[Inputs], start: Float[Array, " k"]) -> State:
-    """Descend until no entry of the gradient exceeds `tol`. Not differentiable."""
+    """Descend until no entry of the projected gradient exceeds `tol`. Not differentiable."""
     return driver.run(_step, p, _start(start))

@@ -6,9 +6,11 @@ Rasmussen and Williams (2006), Gaussian Processes for Machine Learning, as sciki
 mapped onto the whole real line.
 
 The evidence has local maxima. So ten starts are scored, and L-BFGS runs from the likeliest. A
-derivative of the result comes from the condition that the gradient in θ is 0.
+derivative of the result comes from the condition that the gradient in θ is 0, but for the
+entries that end on a bound, which stay there.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
@@ -21,10 +23,11 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
-from jaxreg.core.hyper import hyperparameters, replace
+from jaxreg.core.hyper import NON_NEGATIVE, Domain, hyperparameters, replace
 from jaxreg.core.info import FitInfo
+from jaxreg.core.limits import Interval, Limits
 from jaxreg.design.products import weighted_mean, weighted_variance
-from jaxreg.kernels import Kernel, Periodic, Scaled
+from jaxreg.kernels import Kernel, OnColumns, Periodic, Scaled
 from jaxreg.kernels.distance import per_feature
 from jaxreg.runtime import program
 from jaxreg.runtime.cholesky import cholesky
@@ -44,6 +47,10 @@ N_STARTS = 2 + len(_WIDTHS) * len(_NOISE_SHARES)
 """Each pair of those, the given values, and the given kernel scaled to y."""
 _REACH = 16.0
 """How far a log hyperparameter may move from its start before it is held back."""
+_LEAST_NOISE = 200
+"""The search sees a noise of at least this many roundings of the prior variance."""
+_AMPLITUDES = ("variance", "value")
+"""The hyperparameters that scale a kernel, or a term of one."""
 
 
 class _Inputs(eqx.Module):
@@ -52,25 +59,64 @@ class _Inputs(eqx.Module):
     X: Float[Array, "n d"]
     y: Float[Array, "n *targets"]
     w: Float[Array, " n"]
+    limits: Limits = eqx.field(static=True)
+    """By the full names of `_named`."""
 
 
-def _lengthscales(kernel: Kernel) -> dict[str, Array]:
-    """The lengthscales that are in the units of X, by dotted name."""
+def _named(kernel: Kernel, noise: Array) -> dict[str, tuple[Array, Domain]]:
+    """The hyperparameters, as a model names them."""
+    own = {f"kernel.{name}": found for name, found in hyperparameters(kernel).items()}
+    return own | {"noise": (noise, NON_NEGATIVE)}
+
+
+def _with_variance(kernel: Kernel, noise: Array, limits: Limits) -> tuple[Scaled, Limits]:
+    """The kernel as a `Scaled` one, and the limits by their full names in that."""
+    known = _named(kernel, noise)
+    if noise.ndim:
+        limits = dataclasses.replace(limits, fixed=(*limits.fixed, "noise"))
+    if isinstance(kernel, Scaled):
+        return kernel, limits.in_full(known)
+    scaled = Scaled(kernel, jnp.ones((), noise.dtype))
+    inner = {name: name.replace("kernel.", "kernel.kernel.", 1) for name in known}
+    limits = limits.in_full([*known, "kernel.variance"]).renamed(inner)
+    # A free factor in front would undo a limit on the amplitude of a term.
+    if any(name.endswith(_AMPLITUDES) for name in limits.names() & set(inner.values())):
+        limits = Limits(
+            fixed=(*limits.fixed, "kernel.variance"),
+            bounds=tuple(bound for bound in limits.bounds if bound[0] != "kernel.variance"),
+        )
+    return scaled, limits
+
+
+def _lengthscales(kernel: Kernel, X: Array) -> dict[str, tuple[Array, Array]]:
+    """By dotted name, each lengthscale that is in the units of X, and the columns that it sees."""
     found = {}
     for name, (value, _) in hyperparameters(kernel).items():
         *path, last = name.split(".")
-        owner = kernel
+        owner, seen = kernel, X
         for part in path:
+            seen = owner.chosen(seen) if isinstance(owner, OnColumns) else seen
             owner = getattr(owner, part)
         if last == "lengthscale" and not isinstance(owner, Periodic):
-            found[name] = value
+            found[name] = value, seen
     return found
 
 
 def _free(kernel: Kernel, noise: Array) -> tuple[Array, Callable[[Array], list[Array]]]:
     """θ, which ends with the log noise, and the function that splits it into its parts."""
-    values = [domain.unconstrain(value) for value, domain in hyperparameters(kernel).values()]
-    return ravel_pytree([*values, jnp.log(noise)])
+    return ravel_pytree([domain.unconstrain(v) for v, domain in _named(kernel, noise).values()])
+
+
+def _intervals(p: _Inputs) -> dict[str, Interval]:
+    """The bounds of each hyperparameter. θ has one entry for the noise, even if the rows differ."""
+    return p.limits.intervals(_named(p.kernel, jnp.ones((), p.X.dtype)), p.X.dtype)
+
+
+def _box(p: _Inputs) -> Interval:
+    """The bounds of θ."""
+    domains = [domain for _, domain in _named(p.kernel, p.noise).values()]
+    free = map(Interval.unconstrained, _intervals(p).values(), domains)
+    return Interval(*(ravel_pytree(ends)[0] for ends in zip(*free, strict=True)))
 
 
 def _prior_variance(kernel: Kernel, p: _Inputs) -> Array:
@@ -83,13 +129,21 @@ def _settings(theta: Array, p: _Inputs) -> tuple[Kernel, Array]:
     """The inverse of `_free`. A value on the edge of its domain, such as coef0 = 0, stays there."""
     given, unravel = _free(held(p.kernel), jnp.ones((), theta.dtype))
     *values, log_noise = unravel(jnp.where(jnp.isfinite(given), theta, given))
-    domains = {name: domain for name, (_, domain) in hyperparameters(p.kernel).items()}
-    free = dict(zip(domains, values, strict=True))
-    kernel = replace(p.kernel, {name: domains[name].constrain(free[name]) for name in domains})
-    if p.noise.ndim:
+    intervals = _intervals(p)
+    tuned = {
+        name: intervals[f"kernel.{name}"].rounded_in(domain.constrain(free))
+        for (name, (_, domain)), free in zip(hyperparameters(p.kernel).items(), values, strict=True)
+        if f"kernel.{name}" not in p.limits.fixed
+    }
+    kernel = replace(p.kernel, tuned)
+    if "noise" in p.limits.fixed:
         return kernel, p.noise
     # Below this floor, noise-free data would drive the matrix singular.
-    return kernel, jnp.exp(log_noise) + max(1e-8, 200 * eps_of(theta)) * _prior_variance(kernel, p)
+    floor = max(1e-8, _LEAST_NOISE * eps_of(theta)) * _prior_variance(kernel, p)
+    # What the lower bound leaves of it is added, and fades out towards the upper bound.
+    bounds, noise = intervals["noise"], jnp.exp(log_noise)
+    lift = (bounds.clip(floor) - bounds.low) * (1 - noise / bounds.high)
+    return kernel, bounds.rounded_in(noise + lift)
 
 
 def _loss(
@@ -101,6 +155,8 @@ def _loss(
     """
     p, start = inputs
     kernel, noise = _settings(theta, p)
+    if "noise" in p.limits.fixed and noise.ndim == 0:
+        noise = jnp.maximum(noise, _LEAST_NOISE * eps_of(theta) * _prior_variance(kernel, p))
     A = gaussian_process.covariance(kernel, p.X, p.w, noise)
     L = cholesky(lax.stop_gradient(A))
     moving, coef, evidence = gaussian_process.condition(A, L, y=p.y, w=p.w, noise=noise)
@@ -116,29 +172,54 @@ def _loss(
     return loss + wall, 4 * eps_of(theta) * (jnp.abs(loss) + 1 + sensitivity)
 
 
+class _Starts(NamedTuple):
+    inputs: _Inputs
+    points: list[Array]
+    box: Interval
+
+
 @program
 def _starts(
-    kernel: Kernel, noise: Array, *, X: Array, y: Array, w: Array, each_feature: bool, count: int
-) -> tuple[_Inputs, list[Array]]:
+    kernel: Kernel,
+    noise: Array,
+    *,
+    X: Array,
+    y: Array,
+    w: Array,
+    limits: Limits,
+    each_feature: bool,
+    count: int,
+) -> _Starts:
     """The problem, and the `count` likeliest of the given values and of some from the data."""
     if each_feature:
-        wide = {name: per_feature(v, X, name) for name, v in _lengthscales(kernel).items()}
-        kernel = replace(kernel, wide)
-    kernel = kernel if isinstance(kernel, Scaled) else Scaled(kernel, jnp.ones((), X.dtype))
-    problem = _Inputs(kernel=kernel, noise=noise, X=X, y=y, w=w)
-    p = held(problem)
+        found = _lengthscales(kernel, X)
+        kernel = replace(kernel, {name: per_feature(*found[name], name) for name in found})
+    kernel, limits = _with_variance(kernel, noise, limits)
+    problem = _Inputs(kernel=kernel, noise=noise, X=X, y=y, w=w, limits=limits)
+    intervals = _intervals(problem)
+    tuned = {
+        name: intervals[f"kernel.{name}"].clip(value)
+        for name, (value, _) in hyperparameters(kernel).items()
+        if f"kernel.{name}" not in limits.fixed
+    }
+    problem = dataclasses.replace(problem, kernel=replace(kernel, tuned))
+    p, tuned = held((problem, tuned))
     kernel = p.kernel
-    spread = weighted_variance(p.X, p.w)
     power = jnp.mean(weighted_mean(p.y * p.y, p.w))
     power = jnp.where(power > 0, power, 1)
+    amplitudes = (
+        ["variance"] if "variance" in tuned else [n for n in tuned if n.endswith(_AMPLITUDES)]
+    )
 
     def start(kernel: Scaled, share: Array | float) -> Array:
-        variance = kernel.variance * power / _prior_variance(kernel, p)
-        return _free(replace(kernel, {"variance": variance}), share * power)[0]
+        prior = _prior_variance(kernel, p)
+        scaled = {name: tuned[name] * power / prior for name in amplitudes}
+        return _free(replace(kernel, scaled), share * power)[0]
 
     def from_data(width: Array, share: Array) -> Array:
         lengths = {}
-        for name, value in _lengthscales(kernel).items():
+        for name, (value, seen) in _lengthscales(kernel, p.X).items():
+            spread = weighted_variance(seen, p.w)
             total = spread * len(spread) if value.size > 1 else jnp.sum(spread)
             lengths[name] = jnp.where(total > 0, width * jnp.sqrt(total), value)
         return start(replace(kernel, lengths), share)
@@ -146,14 +227,16 @@ def _starts(
     given = _free(kernel, jnp.maximum(jnp.mean(p.noise), 1e-6 * power))[0]
     grid = jnp.array(list(itertools.product(_WIDTHS, _NOISE_SHARES)), X.dtype)
     starts = jnp.concatenate([jnp.stack([given, start(kernel, 0.1)]), jax.vmap(from_data)(*grid.T)])
-    starts = jnp.where(jnp.isfinite(starts), starts, 0)
+    box = _box(p)
+    starts = jax.vmap(box.clip)(jnp.where(jnp.isfinite(starts), starts, 0))
     losses = lax.map(lambda theta: _loss(theta, (p, theta))[0], starts)
-    return problem, list(starts[jnp.argsort(losses)[:count]])
+    return _Starts(problem, list(starts[jnp.argsort(losses)[:count]]), box)
 
 
 class _Search(eqx.Module):
     inputs: _Inputs
     starts: list[Array]
+    box: Interval
     tol: Float[Array, ""]
     max_iter: Int[Array, ""]
 
@@ -172,7 +255,7 @@ def _better(one: _Run, other: _Run) -> _Run:
 
 def _descend(s: _Search) -> tuple[Array, _Run]:
     def run(start: Array) -> _Run:
-        problem = lbfgs.Problem(_loss, (s.inputs, start), s.tol, s.max_iter)
+        problem = lbfgs.Problem(_loss, (s.inputs, start), s.tol, s.max_iter, s.box)
         return _Run(lbfgs.minimise(problem, start), start)
 
     best = functools.reduce(_better, map(run, s.starts))
@@ -180,7 +263,11 @@ def _descend(s: _Search) -> tuple[Array, _Run]:
 
 
 def _slope(theta: Array, run: _Run, s: _Search, entering: bool = True) -> Array:
-    return jax.grad(_loss, has_aux=True)(theta, (s.inputs, run.start), entering)[0]
+    """The loss's gradient, or for an entry that a bound holds, its distance from that bound."""
+    active, end = run.end.active, run.end.x
+    inputs = s.inputs, run.start
+    gradient, _ = jax.grad(_loss, has_aux=True)(jnp.where(active, end, theta), inputs, entering)
+    return jnp.where(active, theta - end, gradient)
 
 
 def _inverse(rhs: Array, run: _Run, s: _Search) -> Array:
@@ -199,6 +286,7 @@ def tune(
     X: Array,
     y: Array,
     w: Array,
+    limits: Limits,
     each_feature: bool,
     n_starts: int,
     tol: Array,
@@ -208,7 +296,9 @@ def tune(
 
     A noise for each row is taken as known.
     """
-    p, starts = _starts(kernel, noise, X=X, y=y, w=w, each_feature=each_feature, count=n_starts)
-    search = _Search(p, starts, tol, step_limit(max_iter))
+    p, starts, box = _starts(
+        kernel, noise, X=X, y=y, w=w, limits=limits, each_feature=each_feature, count=n_starts
+    )
+    search = _Search(p, starts, box, tol, step_limit(max_iter))
     theta, best = Implicit(_descend, _slope, _inverse)(search)
     return *_settings(theta, p), best.end.info
