@@ -19,11 +19,13 @@ from jaxreg.core.columns import matched
 from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper, option, tolerance
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.core.limits import Bounds, Limits, as_bounds, as_names
+from jaxreg.design.placement import where_the_data_lie
 from jaxreg.design.products import weighted_mean
 from jaxreg.kernels import Kernel
+from jaxreg.models import updating
 from jaxreg.models.posterior import GaussianPredictions, centre, in_batches
 from jaxreg.models.predictors import KernelExpansion, kernel_or_default
-from jaxreg.runtime import memory, program, shapes
+from jaxreg.runtime import is_eager, memory, program, shapes
 from jaxreg.runtime.cholesky import cho_solve
 from jaxreg.runtime.linalg import matmul, per_row, safe_divide, safe_sqrt
 from jaxreg.runtime.triangular import inverse_factor
@@ -44,6 +46,7 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
         factor: The lower Cholesky factor of √W K √W + diag(noise + jitter).
         weights: The training rows' weights, which are the diagonal of W.
         targets: The training rows' targets.
+        fit_intercept: Whether the intercept is the mean of the targets. An older file has None.
     """
 
     noise: Float[Array, "*n"]
@@ -52,6 +55,7 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
     factor: Float[Array, "n n"]
     weights: Float[Array, " n"]
     targets: Float[Array, "n *targets"]
+    fit_intercept: bool | None = eqx.field(default=None, static=True, kw_only=True)
 
     outputs = ("coef", "intercept", "log_evidence")
 
@@ -109,6 +113,46 @@ class GaussianProcessFit(KernelExpansion, GaussianPredictions):
         method = GaussianProcessFit._left_out
         both = self._on_rows(method, X, bool(include_noise), row_by_row=False)
         return both[0], both[1]
+
+    @where_the_data_lie
+    def update(
+        self, X: Input, y: Input, sample_weight: Input = None, noise: Input = None
+    ) -> "GaussianProcessFit":
+        """The fit to the training rows and these, in n² time for each new row.
+
+        It equals a fit to all rows with this fit's `kernel` and `noise`, which are not tuned again.
+        A matrix that needs jitter is factored anew, in n³ time.
+
+        Args:
+            X: The new rows, of shape (m, features).
+            y: Their targets.
+            sample_weight: Their weights.
+            noise: The variance of their noise, as one number or one for each. It is needed if each
+                training row has its own.
+        """
+        old = Data(self.centers, self.targets, self.weights)
+        rows = updating.joined(self, old, X, y, sample_weight)
+        centred = self.fit_intercept
+        if centred is None:
+            centred = bool(np.asarray(self.intercept).any())
+        model = GaussianProcess(self.kernel, self._noise_with(noise, len(rows.w)), centred)
+        return updating.refitted(model, self, rows, updating.Earlier(self.factor, self.jitter))
+
+    def _noise_with(self, noise: Input, length: int) -> Hyper:
+        """The noise of all `length` rows, given that of the new ones."""
+        n = len(self.weights)
+        if noise is None:
+            if self.noise.ndim:
+                raise ValueError("Each training row has its own noise, so update needs a noise.")
+            return self.noise
+        noise = checks.as_float(noise, "noise")
+        if noise.shape not in ((), (length - n,)):
+            raise ValueError(
+                f"noise must be one number, or one for each of the {length - n} new rows; "
+                f"got shape {noise.shape}."
+            )
+        spread = np.broadcast_to if is_eager() else jnp.broadcast_to
+        return updating.appended(spread(self.noise, (n,)), spread(noise, (length - n,)))
 
     def _trimmed(self, n: int) -> Self:
         return dataclasses.replace(
@@ -258,7 +302,9 @@ class GaussianProcess(Model[GaussianProcessFit]):
         noise = shapes.padded(np.asarray(self.noise), len(data.w))
         return eqx.tree_at(lambda model: model.noise, self, noise)
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> GaussianProcessFit:
+    def _fit(
+        self, data: Data, key: PRNGKeyArray, earlier: updating.Earlier | None = None
+    ) -> GaussianProcessFit:
         n = len(data.X)
         dtype = data.X.dtype
         for name in ("per_feature", "fixed", "bounds"):
@@ -288,7 +334,8 @@ class GaussianProcess(Model[GaussianProcessFit]):
                 max_iter=self.max_iter,
             )
         A = Regularised(kernel, data.X, data.w, noise)
-        posterior, jitter, info = gaussian_process.solve(A, y)
+        leading = None if earlier is None else earlier.within(data)
+        posterior, jitter, info = gaussian_process.solve(A, y, leading)
         return GaussianProcessFit(
             kernel=kernel,
             centers=data.X,
@@ -300,6 +347,7 @@ class GaussianProcess(Model[GaussianProcessFit]):
             factor=posterior.L,
             weights=data.w,
             targets=data.y,
+            fit_intercept=bool(self.fit_intercept),
             info=info if search is None else _combine(search, info),
         )
 

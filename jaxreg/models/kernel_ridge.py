@@ -1,13 +1,19 @@
 """Kernel ridge regression."""
 
+import dataclasses
+from typing import Self
+
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.base import Model
-from jaxreg.core.checks import Data
+from jaxreg.core.checks import Data, Input
 from jaxreg.core.hyper import NON_NEGATIVE, Hyper, flag, hyper, option, tolerance
 from jaxreg.design.base import Matrix
+from jaxreg.design.placement import where_the_data_lie
 from jaxreg.kernels import Kernel
+from jaxreg.models import updating
 from jaxreg.models.predictors import KernelExpansion, kernel_or_default
 from jaxreg.runtime import memory, shapes
 from jaxreg.runtime.device import profile
@@ -19,14 +25,64 @@ def _cholesky_bytes(n: int, X: Matrix) -> int:
     return 3 * n * n * X.dtype.itemsize
 
 
+class KernelRidgeTraining(eqx.Module):
+    """What `KernelRidgeFit.update` needs besides the centres.
+
+    Attributes:
+        targets: The training rows' targets.
+        weights: Their weights, which are the diagonal of W.
+        alpha: The strength of the penalty.
+        fit_intercept: Whether an intercept was fitted.
+        factor: The lower Cholesky factor of √W K √W + (alpha + jitter) I, if it was kept.
+    """
+
+    targets: Float[Array, "n *targets"]
+    weights: Float[Array, " n"]
+    alpha: Float[Array, ""]
+    fit_intercept: bool = eqx.field(static=True)
+    factor: Float[Array, "n n"] | None = None
+
+
 class KernelRidgeFit(KernelExpansion):
     """A kernel expansion over the training rows.
 
     Attributes:
         jitter: What had to be added to alpha for the matrix to be factored. It is usually 0.
+        training: What `update` needs. An older file has None.
     """
 
     jitter: Float[Array, ""]
+    training: KernelRidgeTraining | None = eqx.field(default=None, kw_only=True)
+
+    @where_the_data_lie
+    def update(self, X: Input, y: Input, sample_weight: Input = None) -> "KernelRidgeFit":
+        """The fit to the training rows and these, with this fit's kernel and alpha.
+
+        It takes n² time for each new row if this fit holds its Cholesky factor, as the result does,
+        and a fit with `keep_factor=True`. Otherwise, or if the matrix needs jitter, it takes n³.
+
+        Args:
+            X: The new rows, of shape (m, features).
+            y: Their targets.
+            sample_weight: Their weights.
+        """
+        if (kept := self.training) is None:
+            raise ValueError("This fit is from an older file, which lacks its targets. Fit again.")
+        old = Data(self.centers, kept.targets, kept.weights)
+        rows = updating.joined(self, old, X, y, sample_weight)
+        model = KernelRidge(self.kernel, kept.alpha, kept.fit_intercept, keep_factor=True)
+        earlier = None if kept.factor is None else updating.Earlier(kept.factor, self.jitter)
+        return updating.refitted(model, self, rows, earlier)
+
+    def _trimmed(self, n: int) -> Self:
+        if (kept := self.training) is not None:
+            kept = dataclasses.replace(
+                kept,
+                targets=shapes.trimmed(kept.targets, n),
+                weights=shapes.trimmed(kept.weights, n),
+                factor=None if kept.factor is None else shapes.trimmed_factor(kept.factor, n),
+            )
+        return dataclasses.replace(super()._trimmed(n), training=kept)
 
 
 class KernelRidge(Model[KernelRidgeFit]):
@@ -46,6 +102,8 @@ class KernelRidge(Model[KernelRidgeFit]):
             side, both in the preconditioner's norm. The default is 1e-6, or 1e-3 in float32, and
             ten times that is accepted if rounding stops them sooner.
         max_iter: The most steps of conjugate gradients. A step is one pass over the kernel.
+        keep_factor: Whether the fit holds its n x n Cholesky factor, so that its first `update`
+            need not find it again.
 
     Examples:
         >>> import jaxreg, numpy as np
@@ -62,6 +120,7 @@ class KernelRidge(Model[KernelRidgeFit]):
     solver: str = option("auto", choices=("auto", "cholesky", "cg"))
     tol: float | None = tolerance()
     max_iter: int = option(1000, least=1)
+    keep_factor: bool = flag(False)
 
     many_targets = True
 
@@ -70,11 +129,16 @@ class KernelRidge(Model[KernelRidgeFit]):
         given, padded = (_cholesky_bytes(n, X) for n in (len(X), shapes.PAIRS.rung(len(X))))
         return None if given <= memory.budget() < padded else shapes.PAIRS
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> KernelRidgeFit:
+    def _fit(
+        self, data: Data, key: PRNGKeyArray, earlier: updating.Earlier | None = None
+    ) -> KernelRidgeFit:
         n = len(data.X)
         kernel = kernel_or_default(self.kernel, data.X, data.w)
         needed = _cholesky_bytes(n, data.X)
-        if self.solver == "cg" or (self.solver == "auto" and needed > memory.budget()):
+        factor = None
+        if self.keep_factor:
+            fit, factor = self._factorise(kernel, data, earlier)
+        elif self.solver == "cg" or (self.solver == "auto" and needed > memory.budget()):
             fit = self._iterate(kernel, data, key)
         else:
             instead = "Use solver='cg', or NystromRidge."
@@ -88,7 +152,29 @@ class KernelRidge(Model[KernelRidgeFit]):
             coef=fit.coef,
             intercept=fit.intercept,
             jitter=fit.jitter,
+            training=KernelRidgeTraining(data.y, data.w, self.alpha, self.fit_intercept, factor),
             info=fit.info,
+        )
+
+    def _factorise(
+        self, kernel: Kernel, data: Data, earlier: updating.Earlier | None
+    ) -> tuple[system.Fit, Float[Array, "n n"]]:
+        """The fit and its factor, in which equal rows stay apart."""
+        if self.solver == "cg":
+            raise ValueError("KernelRidge: solver='cg' has no factor to keep.")
+        memory.require(
+            _cholesky_bytes(len(data.X), data.X),
+            f"KernelRidge's factor of {data.n_given:,} rows",
+            "Fit all the rows without keep_factor or update, or use NystromRidge.",
+        )
+        return system.solve_with_factor(
+            kernel,
+            data.X,
+            data.y,
+            data.w,
+            alpha=self.alpha,
+            fit_intercept=self.fit_intercept,
+            leading=None if earlier is None else earlier.within(data),
         )
 
     def _iterate(self, kernel: Kernel, data: Data, key: PRNGKeyArray) -> system.Fit:

@@ -13,7 +13,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.kernels import Kernel
@@ -42,16 +42,20 @@ class Regularised(eqx.Module):
     def least_alpha(self) -> Float[Array, ""]:
         return jnp.min(jnp.where(self.w > 0, self.alpha, jnp.inf))
 
+    def entries(self, rows: Int[Array, " a"], columns: Int[Array, " b"]) -> Float[Array, "a b"]:
+        """A block of √W K √W."""
+        root = jnp.sqrt(self.w)
+        K = self.kernel.tile(self.X[rows], self.X[columns])
+        return K * root[rows][:, None] * root[columns][None]
+
+    def diagonal(self, jitter: Array | float) -> Float[Array, " n"]:
+        """The diagonal of A + jitter I."""
+        return self.kernel_diagonal() + jnp.where(self.w > 0, self.alpha + jitter, 1)
+
     def factorise(self, jitter: Array) -> tuple[Float[Array, "n n"], Float[Array, " n"]]:
         """The factor of A + jitter I, and that matrix's diagonal."""
-        root = jnp.sqrt(self.w)
-
-        def entries(rows: Array, columns: Array) -> Array:
-            K = self.kernel.tile(self.X[rows], self.X[columns])
-            return K * root[rows][:, None] * root[columns][None]
-
-        diagonal = self.kernel_diagonal() + jnp.where(self.w > 0, self.alpha + jitter, 1)
-        return cholesky_of(entries, diagonal), diagonal
+        diagonal = self.diagonal(jitter)
+        return cholesky_of(self.entries, diagonal), diagonal
 
 
 class Factor(eqx.Module):

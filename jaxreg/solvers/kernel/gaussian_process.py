@@ -26,8 +26,9 @@ from jaxreg.runtime.rehearsal import usually
 from jaxreg.runtime.tracing import select
 from jaxreg.runtime.triangular import cho_inverse
 from jaxreg.solvers.derivatives import entering, held
-from jaxreg.solvers.kernel import absent_rows, factoring
+from jaxreg.solvers.kernel import absent_rows, bordering, factoring
 from jaxreg.solvers.kernel.absent_rows import Rows
+from jaxreg.solvers.kernel.bordering import Leading
 from jaxreg.solvers.kernel.factoring import Factor, Regularised
 
 _Three = tuple[Array, Array, Array]
@@ -81,17 +82,22 @@ class Conditioned(NamedTuple):
     info: FitInfo
 
 
-def solve(A: Regularised, y: Float[Array, "n *targets"]) -> Conditioned:
-    """Condition on the rows, with the least jitter that gives a sound factor."""
+def solve(
+    A: Regularised, y: Float[Array, "n *targets"], leading: Leading | None = None
+) -> Conditioned:
+    """Condition on the rows, with the least jitter that gives a sound factor.
+
+    `leading` is the factor of the first rows, if that is known.
+    """
     if is_eager():  # few fits need the floor, so few need compile it
-        plain = _solve(A, y, floored=False)
+        plain = _solve(A, y, leading, floored=False)
         if int(usually(plain.info.status, Status.CONVERGED)) != Status.JITTERED:
             return plain
-    return _solve(A, y, floored=True)
+    return _solve(A, y, leading, floored=True)
 
 
 @program
-def _solve(A: Regularised, y: Array, floored: bool) -> Conditioned:
+def _solve(A: Regularised, y: Array, leading: Leading | None, floored: bool) -> Conditioned:
     def posterior_by(factor: Factor) -> Posterior:
         noise = A.alpha + factor.jitter
         matrix = covariance(A.kernel, A.X, A.w, noise)
@@ -104,7 +110,7 @@ def _solve(A: Regularised, y: Array, floored: bool) -> Conditioned:
         )
 
     fixed = held(A)
-    coarse = factoring.factor(fixed)
+    coarse = bordering.factor(fixed, leading)
     if not floored:
         info = coarse.info.mark(Status.JITTERED, factoring.wants_floor(fixed, coarse))
         return Conditioned(posterior_by(coarse), coarse.jitter, info)

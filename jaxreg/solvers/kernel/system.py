@@ -28,7 +28,9 @@ from jaxreg.runtime.cholesky import cho_solve
 from jaxreg.runtime.linalg import safe_divide
 from jaxreg.runtime.panels import Panels
 from jaxreg.solvers.implicit import Implicit
-from jaxreg.solvers.kernel.factoring import Factor, Regularised, factor
+from jaxreg.solvers.kernel import bordering
+from jaxreg.solvers.kernel.bordering import Leading
+from jaxreg.solvers.kernel.factoring import Factor, Regularised
 
 
 class Problem(eqx.Module):
@@ -38,6 +40,8 @@ class Problem(eqx.Module):
     w: Float[Array, " n"]
     alpha: Float[Array, ""]
     fit_intercept: bool = eqx.field(static=True)
+    leading: Leading | None = None
+    """The factor of the first rows, if that is known."""
 
 
 Solution = tuple[Float[Array, "n k"], Float[Array, " k"]]
@@ -103,7 +107,7 @@ def inverse(
 
 
 def _solve(p: Problem) -> tuple[Solution, Factor]:
-    f = factor(Regularised(p.kernel, p.X, p.w, p.alpha))
+    f = bordering.factor(Regularised(p.kernel, p.X, p.w, p.alpha), p.leading)
     columns, level = right_sides(p)
     a, b = combine(p, Panels.of(f.L).solve(columns), jnp.zeros_like(level))
     return (a, b + level), f
@@ -127,7 +131,22 @@ def solve(
     fit_intercept: bool,
 ) -> Fit:
     """The solution, which is differentiable in every array and in the kernel."""
+    return solve_with_factor(kernel, X, y, w, alpha=alpha, fit_intercept=fit_intercept)[0]
+
+
+@program
+def solve_with_factor(
+    kernel: Kernel,
+    X: Float[Array, "n d"],
+    y: Float[Array, "n *k"],
+    w: Float[Array, " n"],
+    *,
+    alpha: Float[Array, ""],
+    fit_intercept: bool,
+    leading: Leading | None = None,
+) -> tuple[Fit, Float[Array, "n n"]]:
+    """`solve`, and the factor of A, which has no derivative."""
     Y = y.reshape(len(y), -1)
-    problem = Problem(kernel=kernel, X=X, Y=Y, w=w, alpha=alpha, fit_intercept=fit_intercept)
+    problem = Problem(kernel, X, Y, w, alpha=alpha, fit_intercept=fit_intercept, leading=leading)
     (a, b), f = Implicit(_solve, _residual, _inverse, symmetric=False)(problem)
-    return Fit(a.reshape(y.shape), b.reshape(y.shape[1:]), f.jitter, f.info)
+    return Fit(a.reshape(y.shape), b.reshape(y.shape[1:]), f.jitter, f.info), f.L
