@@ -24,7 +24,7 @@ from jaxreg.runtime.cholesky import solve_lower
 from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import per_row, safe_sqrt
 from jaxreg.solvers import conjugate, sampling
-from jaxreg.solvers.kernel import nystrom, nystrom_features
+from jaxreg.solvers.kernel import nystrom, nystrom_evidence, nystrom_features
 from jaxreg.solvers.kernel.pivoting import pivoted_cholesky
 from jaxreg.solvers.network import kmeans
 
@@ -36,7 +36,7 @@ _LEAST_CANDIDATES = 1000
 
 
 class InducingPosterior(eqx.Module):
-    """What the variance of a `NystromRidgeFit` needs. The features of x are L⁻¹ (k(x) - mean).
+    """A `NystromRidgeFit` as a Gaussian process. The features of x are L⁻¹ (k(x) - mean).
 
     Attributes:
         L: The Cholesky factor of the kernel among the centres, with jitter.
@@ -45,6 +45,7 @@ class InducingPosterior(eqx.Module):
         used: False for the centres that only fill the array.
         noise: The variance of the noise, which is alpha.
         level_variance: The variance of the prediction where k(x) is `mean`.
+        log_evidence: The variational lower bound on the log evidence. An older file has None.
     """
 
     L: Float[Array, "m m"]
@@ -53,6 +54,7 @@ class InducingPosterior(eqx.Module):
     used: Bool[Array, " m"]
     noise: Float[Array, ""]
     level_variance: Float[Array, ""]
+    log_evidence: Float[Array, ""] | None = None
 
 
 class NystromRidgeFit(KernelExpansion, GaussianPredictions):
@@ -60,7 +62,7 @@ class NystromRidgeFit(KernelExpansion, GaussianPredictions):
 
     Attributes:
         jitter: What was added to the diagonal of the kernel among the centres.
-        posterior: What `predict_std` needs, or None if the model did not keep it.
+        posterior: What `predict_std` and `log_evidence` need, or None if the model did not keep it.
     """
 
     jitter: Float[Array, ""]
@@ -70,6 +72,17 @@ class NystromRidgeFit(KernelExpansion, GaussianPredictions):
     def has_std(self) -> bool:
         """Whether `predict_std` can be called."""
         return self.posterior is not None
+
+    @property
+    def log_evidence(self) -> Float[Array, ""]:
+        """Titsias's (2009) lower bound on the log evidence, summed over the targets.
+
+        The evidence is that of a Gaussian process with this kernel, a noise variance of alpha, and
+        the intercept as its prior mean. The two are equal if every row is a centre.
+        """
+        if self.posterior is None or self.posterior.log_evidence is None:
+            raise AttributeError("This fit has no log_evidence. Use NystromRidge(std=True).")
+        return _unless_failed(self.posterior.log_evidence, self.intercept)
 
     def predict_std(self, X: Input, include_noise: bool = True) -> Float[Array, "m *targets"]:
         """The standard deviation of a Gaussian process whose inducing points are the centres.
@@ -111,6 +124,12 @@ class NystromRidgeFit(KernelExpansion, GaussianPredictions):
         return per_row(std, self.coef) + 0 * self.intercept[None]
 
 
+@program
+def _unless_failed(value: Array, intercept: Array) -> Array:
+    """`value`, or NaN after a failed fit under a trace, whose intercept is NaN."""
+    return value + 0 * jnp.sum(intercept)
+
+
 def _as_centers(value: Input) -> "_Rule | Array":
     if isinstance(value, _Rule):
         return value
@@ -146,8 +165,8 @@ class NystromRidge(Model[NystromRidgeFit]):
             pivots of a randomly pivoted Cholesky factorisation, and "kmeans" takes cluster means.
             Or an array of the centres themselves, in which the fit is then differentiable.
         fit_intercept: Whether to fit an intercept, which is not penalised.
-        std: Whether to keep what `predict_std` needs, which takes n n_centers² time. By default it
-            is kept for up to 1,024 centres.
+        std: Whether to keep what `predict_std` and `log_evidence` need, which takes n n_centers²
+            time. By default it is kept for up to 1,024 centres.
         tol: Conjugate gradients stop when the residual is at most this share of the right-hand
             side, both in the preconditioner's norm. The default is 1e-6, or 1e-3 in float32, and
             ten times that is accepted if rounding stops them sooner.
@@ -207,8 +226,10 @@ class NystromRidge(Model[NystromRidgeFit]):
             X.dtype,
         )
 
-    def _problem(self, data: Data, key: PRNGKeyArray) -> nystrom.Problem:
-        """Choose the centres."""
+    def _chosen_centers(
+        self, kernel: Kernel, data: Data, key: PRNGKeyArray
+    ) -> tuple[Float[Array, "m d"], Bool[Array, " m"]]:
+        """The centres, and which of them do more than fill the array."""
         n, d = data.X.shape
         m = self._center_count(n)
         given = not isinstance(self.centers, _Rule)
@@ -217,15 +238,17 @@ class NystromRidge(Model[NystromRidgeFit]):
                 f"NystromRidge: centers has shape {self.centers.shape}, but X has {d} features."
             )
         self._require_memory(data.X, m)
-        kernel = kernel_or_default(self.kernel, data.X, data.w)
         if given:
-            centers = self.centers
-            used = jax.device_put(np.ones(m, bool))
-        elif self.centers.name == "kmeans":
+            return self.centers, jax.device_put(np.ones(m, bool))
+        if self.centers.name == "kmeans":
             centers, used, _ = kmeans.kmeans(sampling.distinct(data.X, data.w), m, key)
-        else:
-            pivoted = self.centers.name == "pivoted"
-            centers, used = _among_rows(kernel, data.X, data.w, m=m, pivoted=pivoted, key=key)
+            return centers, used
+        pivoted = self.centers.name == "pivoted"
+        return _among_rows(kernel, data.X, data.w, m=m, pivoted=pivoted, key=key)
+
+    def _problem(self, data: Data, key: PRNGKeyArray) -> nystrom.Problem:
+        kernel = kernel_or_default(self.kernel, data.X, data.w)
+        centers, used = self._chosen_centers(kernel, data, key)
         problem = nystrom.Problem(
             kernel=kernel,
             centers=centers,
@@ -246,7 +269,8 @@ class NystromRidge(Model[NystromRidgeFit]):
         f = nystrom.features(problem, exact=std or self._has_few_centers(len(data.w)), smooth=std)
 
         def finish(alpha: Array) -> NystromRidgeFit:
-            fit = nystrom.solve(dataclasses.replace(problem, alpha=alpha), f, smooth=std)
+            posed = dataclasses.replace(problem, alpha=alpha)
+            fit = nystrom.solve(posed, f, smooth=std)
             coef, intercept, level_variance = _by_target(
                 (fit.coef, fit.intercept), data, alpha, self.fit_intercept
             )
@@ -259,6 +283,7 @@ class NystromRidge(Model[NystromRidgeFit]):
                     used=problem.used,
                     noise=alpha,
                     level_variance=level_variance,
+                    log_evidence=nystrom_evidence.bound(posed, f, fit.ridge, fit.coef),
                 )
             return NystromRidgeFit(
                 kernel=problem.kernel,
