@@ -99,6 +99,9 @@ def space_of(
             start[name] = point
         elif over is not None or name in boxes:
             raise ValueError(f"{name} = {value} is on the edge of its domain. Start it inside.")
+    if over is None:
+        unjudged = {n for n in start if comparability.changes_the_scale(n, metric)} - boxes.keys()
+        start = {name: point for name, point in start.items() if name not in unjudged} or start
 
     centers = None
     if isinstance(model, NystromRidge):
@@ -124,10 +127,8 @@ def _limits(model: Model, metric: Metric, over: GivenNames, given: Limits) -> Li
     names = [*known, "centers"] if isinstance(model, NystromRidge) else known
     if over is not None:
         chosen = [full for name in as_names(over) for full in matching(name, names, owner)]
-    elif metric == "evidence":  # unlike a held-out error, it cannot be overfitted by the centres
-        chosen = names
-    else:
-        chosen = [n for n in known if not comparability.changes_the_scale(n, metric)] or known
+    else:  # so many coordinates as the centres have would overfit a held-out error
+        chosen = names if metric == "evidence" else known
     left_out = tuple(name for name in names if name not in chosen)
     limits = Limits(given.fixed + left_out, given.bounds).in_full(names, owner)
     if any(name not in known for name, _ in limits.bounds):

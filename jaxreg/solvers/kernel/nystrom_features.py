@@ -24,7 +24,7 @@ from jaxreg.design.dense import as_design
 from jaxreg.design.rows import sum_over_tiles
 from jaxreg.kernels import Kernel
 from jaxreg.runtime import is_eager, memory, program, shapes, triangular
-from jaxreg.runtime.cholesky import Jittered, cholesky, jittered_cholesky
+from jaxreg.runtime.cholesky import SOUND_PIVOT, Jittered, cholesky, jittered_cholesky
 from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import add_diagonal, eps_of, matmul
 from jaxreg.runtime.panels import Panels
@@ -34,6 +34,9 @@ T = TypeVar("T")
 
 _STORED_SHARE = 0.25
 """The most of the memory budget that a stored K may take."""
+_LEAST_ROUNDINGS = 1.25 * SOUND_PIVOT
+"""The least jitter of K_mm, in roundings of its diagonal. With less, close centres would fail the
+test of the pivots, and the jitter and the evidence bound would jump as the centres move."""
 
 
 class Problem(eqx.Module):
@@ -102,10 +105,12 @@ class Features(eqx.Module):
 
 def factor(A: Array, *, least_jitter: Array, scale: Array, smooth: bool) -> Jittered:
     """The factor of A + jitter I, for a diagonal of about `scale`. Differentiable if `smooth`."""
-    fixed, least_jitter, scale = lax.stop_gradient((A, least_jitter, scale))
-    L, more, sound = jittered_cholesky(lambda more: add_diagonal(fixed, least_jitter + more), scale)
+    fixed, least_jitter, size = lax.stop_gradient((A, least_jitter, scale))
+    L, more, sound = jittered_cholesky(lambda more: add_diagonal(fixed, least_jitter + more), size)
     jitter = least_jitter + more
-    return Jittered(cholesky(add_diagonal(A, jitter)) if smooth else L, jitter, sound)
+    if smooth:  # the jitter is a share of the scale, and so moves with it
+        L = cholesky(add_diagonal(A, jitter * (scale / size)))
+    return Jittered(L, jitter, sound)
 
 
 def _exact_gram(p: Problem, L: Array, mean: Array) -> Float[Array, "m m"]:
@@ -154,8 +159,9 @@ def features(p: Problem, exact: bool, smooth: bool) -> Features:
     scale = jnp.where(scale > 0, scale, 1)
     K_mm = add_diagonal(K_mm, scale * ~p.used)
     # Rounding each entry of K_mm moves its eigenvalues by about this much.
-    rounding = 4 * eps_of(p.w) * jnp.sqrt(count + 1) * scale
-    L, jitter, sound = factor(K_mm, least_jitter=rounding, scale=scale, smooth=smooth)
+    roundings = 4 * jnp.sqrt(count + 1)
+    least_jitter = jnp.maximum(roundings, _LEAST_ROUNDINGS) * eps_of(p.w) * scale
+    L, jitter, sound = factor(K_mm, least_jitter=least_jitter, scale=scale, smooth=smooth)
     mean = jnp.zeros_like(K_mm[0])
     if p.fit_intercept:
         mean = p.total(matmul, mean) / jnp.sum(p.w)
