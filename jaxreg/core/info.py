@@ -32,6 +32,7 @@ class Status(enum.IntEnum):
     NOT_POSITIVE_DEFINITE = 202
     DIVERGED = 203
     SEPARATION = 204
+    LEVERAGE = 205
 
     @property
     def advice(self) -> str:
@@ -48,7 +49,7 @@ class Status(enum.IntEnum):
         return _ADVICE[self] + (" Or use float64." if may_widen else "")
 
 
-_EASED_BY_FLOAT64 = (Status.JITTERED, Status.STALLED, Status.NOT_FINITE)
+_EASED_BY_FLOAT64 = (Status.JITTERED, Status.STALLED, Status.NOT_FINITE, Status.LEVERAGE)
 _ADVICE = {
     Status.CONVERGED: "The fit converged.",
     Status.FLAT: "The fit is flat, because epsilon covers the target's whole range. "
@@ -73,6 +74,8 @@ _ADVICE = {
     Status.DIVERGED: "Training diverged. Lower the learning rate, or scale the data.",
     Status.SEPARATION: "Separation: the features predict some rows perfectly, so no finite "
     "estimate exists. Add a penalty (alpha > 0).",
+    Status.LEVERAGE: "The fit follows some rows so closely that it does not tell what would happen "
+    "without them. Regularise more, or use folds, such as cv=5.",
 }
 
 

@@ -113,7 +113,8 @@ class TreeFit(Fitted):
         """What a leaf's prediction has besides `value`, if anything."""
         return None
 
-    def _leaves(self, X: Array) -> Int[Array, " m"]:
+    def _leaves(self, X: Array, start: Int[Array, " m"] | None = None) -> Int[Array, " m"]:
+        """The leaf that each row reaches from the root, or from its node in `start`."""
         X = lax.stop_gradient(X)
         levels = lax.stop_gradient(self.levels)
         if self.nominal:
@@ -134,8 +135,8 @@ class TreeFit(Fitted):
             # A child's number is above its parent's, and a leaf's children are -1.
             return jnp.maximum(node, jnp.where(leftward, self.left[node], self.right[node]))
 
-        root = jnp.zeros(len(X), jnp.int32)
-        return lax.while_loop(lambda node: (self.left[node] > node).any(), descend, root)
+        start = jnp.zeros(len(X), jnp.int32) if start is None else start
+        return lax.while_loop(lambda node: (self.left[node] > node).any(), descend, start)
 
 
 T = TypeVar("T", bound=TreeFit)
