@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxreg import extend, kernels
+from jaxreg import extend, kernels, losses, penalties
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.checks import shard
 from jaxreg.core.errors import ConvergenceWarning, DataWarning, FitError, JaxregWarning
@@ -15,6 +15,7 @@ from jaxreg.models.correlation import pearson
 from jaxreg.models.gaussian_process import GaussianProcess, GaussianProcessFit
 from jaxreg.models.glm import GLM, SeparationError
 from jaxreg.models.glm_fit import GLMFit
+from jaxreg.models.kernel_model import KernelModel
 from jaxreg.models.kernel_ridge import KernelRidge, KernelRidgeFit
 from jaxreg.models.lasso import ElasticNet, Lasso
 from jaxreg.models.linear import (
@@ -25,6 +26,7 @@ from jaxreg.models.linear import (
     RidgeCV,
     RidgeCVFit,
 )
+from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.mlp import MLP, MLPFit
 from jaxreg.models.model_tree import ModelTree, ModelTreeFit
 from jaxreg.models.nystrom import NystromRidge, NystromRidgeFit
@@ -43,6 +45,7 @@ from jaxreg.selection.conformal import ConformalFit, conformal
 from jaxreg.selection.folds import GroupFolds, KFold, TimeFolds
 from jaxreg.selection.kernel_ridge_cv import KernelRidgeCV, KernelRidgeCVFit
 from jaxreg.selection.paths import LassoCV, LassoCVFit, LassoPath, lasso_path
+from jaxreg.selection.quantiles import QuantilesFit, fit_quantiles
 from jaxreg.selection.search import Search, grid_search
 from jaxreg.selection.study import PreprocessedFit, standardize
 from jaxreg.selection.tuning import Tuning, tune
@@ -80,6 +83,7 @@ __all__ = [
     "JaxregWarning",
     "KFold",
     "KernelExpansion",
+    "KernelModel",
     "KernelRidge",
     "KernelRidgeCV",
     "KernelRidgeCVFit",
@@ -90,6 +94,8 @@ __all__ = [
     "LassoPath",
     "LeastSquaresFit",
     "LinearFit",
+    "LinearModel",
+    "LinearModelFit",
     "LinearRegression",
     "MLPFit",
     "Model",
@@ -101,6 +107,7 @@ __all__ = [
     "PenalisedFit",
     "PolynomialBasis",
     "PreprocessedFit",
+    "QuantilesFit",
     "RBFLayer",
     "RBFNetwork",
     "RBFNetworkFit",
@@ -125,16 +132,19 @@ __all__ = [
     "elastic_net_prox",
     "extend",
     "families",
+    "fit_quantiles",
     "grid_search",
     "hyperparameters",
     "kernels",
     "lasso_path",
     "links",
     "load",
+    "losses",
     "memory_budget",
     "metrics",
     "monitor",
     "pearson",
+    "penalties",
     "proximal_gradient",
     "rbf",
     "read_table",

@@ -10,10 +10,12 @@ import numpy as np
 from jaxreg.core.base import Model
 from jaxreg.core.errors import JaxregWarning
 from jaxreg.kernels import RBF
+from jaxreg.losses import Quantile
 from jaxreg.models.basis import BasisRegression
 from jaxreg.models.families import Poisson
 from jaxreg.models.gaussian_process import GaussianProcess
 from jaxreg.models.glm import GLM
+from jaxreg.models.kernel_model import KernelModel
 from jaxreg.models.kernel_ridge import KernelRidge
 from jaxreg.models.lasso import ElasticNet, Lasso
 from jaxreg.models.linear import LinearRegression, Ridge, RidgeCV
@@ -76,6 +78,7 @@ def checks() -> dict[str, Check]:
         "basis": Check(BasisRegression(2, Ridge(10.0)), _DIRECT),
         "kernel-ridge-cv": Check(KernelRidgeCV(kernel, [0.1, 100.0]), _ITERATIVE),
         "nu-svr": Check(NuSVR(kernel), _ITERATIVE),
+        "kernel-model": Check(KernelModel(kernel, Quantile(0.7), 0.3), _ITERATIVE),
         "rbf-joint": Check(RBFNetwork(training="joint", init="random", **briefly), _SEARCH),
         "sparse-bayes": Check(SparseBayes(), _SEARCH),
     }

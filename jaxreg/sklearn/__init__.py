@@ -7,6 +7,7 @@ except ImportError as error:
 
 from jaxreg.sklearn.gaussian_process import GaussianProcess
 from jaxreg.sklearn.glm import GLM
+from jaxreg.sklearn.kernel_model import KernelModel
 from jaxreg.sklearn.kernel_ridge import KernelRidge, NystromRidge
 from jaxreg.sklearn.linear import ElasticNet, Lasso, LinearRegression, Ridge, RidgeCV
 from jaxreg.sklearn.networks import MLP, BasisRegression, RBFNetwork
@@ -23,6 +24,7 @@ __all__ = [
     "BasisRegression",
     "ElasticNet",
     "GaussianProcess",
+    "KernelModel",
     "KernelRidge",
     "KernelRidgeCV",
     "Lasso",

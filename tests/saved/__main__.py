@@ -19,5 +19,8 @@ with jax.enable_x64(True):
     X, y, w = table()
     for case in all_cases():
         write(case.name, case.model, case.model.fit(X, case.target(y), w), table(seed=1)[0])
+    kernel_model = jaxreg.KernelModel()
+    quantiles = jaxreg.fit_quantiles(kernel_model, X, y, levels=[0.1, 0.9], non_crossing=True)
+    write("quantiles", kernel_model, jaxreg.conformal(quantiles, X, y), table(seed=1)[0])
     ridge = jaxreg.Ridge()
     write("table", ridge, TableModel.fit(ridge, jaxreg.read_table("auto-mpg")), "auto-mpg")

@@ -216,7 +216,7 @@ def _update_residuals(
     is_notable = drift > _NOTABLE_DRIFT * dual.rounding(a, state.diagonal)
     afresh = is_notable & (drift > _DRIFT_SHARE * goal)
     # One product serves both purposes, so that it is compiled once. With a vector of 0 it is free.
-    product = p.K.times(jnp.where(afresh, a, change * ~keeps_rough))
+    product = p.K.times(jnp.where(afresh, p.coefficients(a), change * ~keeps_rough))
     updated = state.residual - jnp.where(keeps_rough, rough, product)
     return _Residuals(
         values=jnp.where(afresh, p.y - product, updated),

@@ -95,7 +95,7 @@ def _start(p: Problem, stores: bool) -> tuple[Problem, _Watched]:
     if p.start is not None:
         at_bound = jnp.abs(p.start) >= p.bound * (1 - 8 * eps_of(a))
         a = jnp.where(at_bound, jnp.sign(p.start) * p.bound, p.start)
-        residual = p.y - p.K.times(a)
+        residual = p.y - p.K.times(p.coefficients(a))
     state = decomposition.start(p, a, residual, n_iter=jnp.int32(0))
     return p, _watch(state, may_hand_over=p.solver != "smo")
 
@@ -156,7 +156,7 @@ def _to_newton(p: Problem, watched: _Watched) -> newton.State:
     """Newton's first state. Under a trace, it may have nothing to do, and then costs no product."""
     info = watched.info.mark(Status.RUNNING, watched.info.status == _HAND_OVER)
     # SMO's residuals are only as accurate as its own violation called for.
-    residual = p.y - p.K.times(watched.smo.a * info.running)
+    residual = p.y - p.K.times(p.coefficients(watched.smo.a) * info.running)
     return newton.start(p, dual.State(info, watched.size, watched.smo.a, residual))
 
 
@@ -172,6 +172,7 @@ def _from_newton(p: Problem, before: _Watched, after: newton.State) -> _Watched:
     has_run = before.info.status == _HAND_OVER
     is_better = after.info.converged | (dual.objective(p, after) < dual.objective(p, before.smo))
     # Beside an outlier, Newton may place the edges too coarsely for the sums. SMO would keep them.
-    a = jnp.where(is_better, dual.feasible(p, after.a), before.smo.a) * has_run
-    state = decomposition.start(p, a, p.y - p.K.times(a), after.info.n_iter)
+    a = jnp.where(is_better, dual.feasible(p, after.a), before.smo.a)
+    residual = p.y - p.K.times(p.coefficients(a) * has_run)
+    state = decomposition.start(p, a, residual, after.info.n_iter)
     return select(has_run, _watch(state, may_hand_over=False), before)
