@@ -47,6 +47,7 @@ from jaxreg.selection.influence import influence
 from jaxreg.selection.kernel_ridge_cv import KernelRidgeCV, KernelRidgeCVFit
 from jaxreg.selection.leave_one_out import leave_one_out
 from jaxreg.selection.paths import LassoCV, LassoCVFit, LassoPath, lasso_path
+from jaxreg.selection.quantiles import QuantilesFit, fit_quantiles
 from jaxreg.selection.search import Search, grid_search
 from jaxreg.selection.study import PreprocessedFit, standardize
 from jaxreg.selection.tuning import Tuning, tune
@@ -108,6 +109,7 @@ __all__ = [
     "PenalisedFit",
     "PolynomialBasis",
     "PreprocessedFit",
+    "QuantilesFit",
     "RBFLayer",
     "RBFNetwork",
     "RBFNetworkFit",
@@ -132,6 +134,7 @@ __all__ = [
     "elastic_net_prox",
     "extend",
     "families",
+    "fit_quantiles",
     "grid_search",
     "hyperparameters",
     "influence",
