@@ -10,7 +10,7 @@ from jaxreg.core.checks import Data
 from jaxreg.core.hyper import POSITIVE, Hyper, flag, hyper, option
 from jaxreg.design import as_design
 from jaxreg.kernels import Kernel
-from jaxreg.models.kernel_ridge import KernelRidgeFit, require_sweep_memory
+from jaxreg.models.kernel_ridge import KernelRidgeFit, KernelRidgeTraining, require_sweep_memory
 from jaxreg.models.predictors import kernel_or_default
 from jaxreg.runtime import program, shapes
 from jaxreg.runtime.linalg import matmul
@@ -74,7 +74,15 @@ class KernelRidgeCV(ChoosesAlpha[KernelRidgeCVFit]):
             kernel, data.X, data.y, data.w, alpha=alpha, fit_intercept=self.fit_intercept
         )
         return KernelRidgeCVFit(
-            kernel, data.X, coef, intercept, jitter=jitter, alpha=alpha, cv_mse=errors, info=info
+            kernel,
+            data.X,
+            coef,
+            intercept,
+            jitter=jitter,
+            alpha=alpha,
+            cv_mse=errors,
+            training=KernelRidgeTraining(data.y, data.w, alpha, self.fit_intercept),
+            info=info,
         )
 
 

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxreg.core.base import Fitted, Model
@@ -18,13 +17,15 @@ from jaxreg.core.capabilities import HasEvidence
 from jaxreg.core.checks import Input, as_data
 from jaxreg.core.columns import matched, named, names_of
 from jaxreg.core.errors import ConvergenceWarning, FitError, quietly, warn
-from jaxreg.core.hyper import Hyper, hyperparameters, replace
+from jaxreg.core.hyper import Hyper, replace
 from jaxreg.core.info import Status
+from jaxreg.core.limits import GivenBounds
 from jaxreg.design.placement import where_the_data_lie
 from jaxreg.runtime import program
 from jaxreg.selection import comparability
 from jaxreg.selection.folds import CV
 from jaxreg.selection.metrics import Metric, name_of, sign_of
+from jaxreg.selection.space import Free, Space, space_of
 from jaxreg.selection.study import Preprocess, Study
 from jaxreg.selection.validation import run_folds
 
@@ -34,8 +35,6 @@ _MOST_REJECTIONS = 8
 _LEAST_GAIN = 1e-4
 """A step counts as a gain if it lowers the least loss by this share."""
 
-Free = dict[str, Hyper]
-"""Hyperparameters by name, each mapped from its domain to the whole line."""
 Stopped = Literal["converged", "steps", "rejections", "time limit", "interrupted"]
 
 
@@ -67,17 +66,13 @@ class _Objective(NamedTuple):
     model: Model
     study: Study
     metric: Metric
-
-
-def _settings(model: Model, free: Free) -> dict[str, Array]:
-    domains = {name: domain for name, (_, domain) in hyperparameters(model).items()}
-    return {name: domains[name].constrain(value) for name, value in free.items()}
+    space: Space
 
 
 def _loss(free: Free, objective: _Objective) -> tuple[Array, Array]:
     """The loss at `free`, and the worst status of the fits behind it."""
-    model, study, metric = objective
-    model = replace(model, _settings(model, free))
+    model, study, metric, space = objective
+    model = replace(model, space.settings(model, free))
     if metric == "evidence":
         _, side = study.prepared()
         fitted = study.fit(model, side)
@@ -112,7 +107,7 @@ def _step(
     (loss, status), gradient = jax.value_and_grad(_loss, has_aux=True)(free, objective)
     # Dividing by the first loss makes the path independent of the target's units.
     unit = jnp.where(memory.unit > 0, memory.unit, jnp.where(loss == 0, 1, jnp.abs(loss)))
-    gradient = jax.tree.map(lambda g: g / unit, gradient)
+    gradient = jax.tree.map(lambda g: g / unit, objective.space.projected_gradient(free, gradient))
     move, optimizer_state = optax.with_extra_args_support(optimizer).update(
         gradient,
         memory.optimizer_state,
@@ -124,27 +119,6 @@ def _step(
     finite = jnp.isfinite(loss) & jnp.isfinite(optax.tree.norm(move))
     status = jnp.where(finite | (status >= Status.BAD_INPUT), status, Status.NOT_FINITE)
     return _Step(loss, status, move, _Memory(optimizer_state, unit))
-
-
-def _start(model: Model, over: str | Sequence[str] | None, dtype: DTypeLike) -> Free:
-    """The model's own values of the hyperparameters to tune."""
-    known = hyperparameters(model)
-    free = {}
-    for name in known if over is None else [over] if isinstance(over, str) else over:
-        if name not in known:
-            has = ", ".join(known) or "none"
-            raise ValueError(
-                f"{type(model).__name__} has no hyperparameter {name!r}; it has {has}."
-            )
-        value, domain = known[name]
-        point = np.asarray(domain.unconstrain(value), dtype)
-        if np.isfinite(point).all():
-            free[name] = point
-        elif over is not None:
-            raise ValueError(f"{name} = {value} is on the edge of its domain. Start it inside.")
-    if not free:
-        raise ValueError(f"{type(model).__name__} has no hyperparameter to tune.")
-    return free
 
 
 def _near(start: Free, rng: np.random.Generator, spread: float) -> Free:
@@ -176,6 +150,7 @@ class _Descents:
         to_beat = math.inf
         steps_without_gain = rejections = 0
         for _ in range(self.max_iter):
+            free = jax.device_get(self.objective.space.projected(free))
             step = jax.device_get(_step(free, memory, self.optimizer, self.objective))
             converged = step.status < Status.RUNNING
             self._note(free, float(step.loss) if converged else math.nan, int(step.status))
@@ -251,6 +226,8 @@ def tune(
     sample_weight: Input = None,
     *,
     over: str | Sequence[str] | None = None,
+    fixed: str | Sequence[str] | None = None,
+    bounds: GivenBounds = None,
     metric: Metric = "mse",
     cv: CV = 5,
     validation: tuple[Input, ...] | None = None,
@@ -277,7 +254,11 @@ def tune(
         sample_weight: The weight of each row, in the fits and in the loss.
         over: Names such as "C" or "kernel.lengthscale". By default, every hyperparameter that is
             not on the edge of its domain, and that the metric can judge. One that starts as a
-            vector is tuned entry by entry.
+            vector is tuned entry by entry. An ending such as "lengthscale" means all names that end
+            so. `NystromRidge` also has "centers", which the evidence tunes by default.
+        fixed: Names of that kind to leave as they are.
+        bounds: For names of that kind, the `(low, high)` within which they stay. An end is a
+            number, one for each entry of a vector, or None.
         metric: A metric of `cross_validate`, or "evidence" for a model that has one.
         cv: The folds, as for `cross_validate`.
         validation: (X, y) or (X, y, weights) to score on, instead of folds.
@@ -309,15 +290,12 @@ def tune(
         scoring = _with_validation(study, model, rows, *validation[1:])
     dtype = study.whole.data.y.dtype
     model = study.with_kernel(model)
-    start = _start(model, over, dtype)
-    if over is None:
-        judged = {k: v for k, v in start.items() if not comparability.changes_the_scale(k, metric)}
-        start = judged or start
-    comparability.refuse_settings(model, list(start), metric)
+    model, space = space_of(model, study, metric, over=over, fixed=fixed, bounds=bounds)
+    comparability.refuse_settings(model, list(space.start), metric)
     comparability.refuse_equal_targets(scoring, metric)
 
     descents = _Descents(
-        objective=_Objective(model, scoring, metric),
+        objective=_Objective(model, scoring, metric, space),
         optimizer=optimizer,
         max_iter=max_iter,
         patience=patience,
@@ -326,7 +304,7 @@ def tune(
     )
     rng = np.random.default_rng(np.asarray(jax.random.key_data(study.key)))
     try:
-        stopped = descents.from_starts(start, n_starts, rng)
+        stopped = descents.from_starts(space.start, n_starts, rng)
     except KeyboardInterrupt:
         if descents.best is None:
             raise
@@ -336,7 +314,7 @@ def tune(
         raise FitError(f"tune found no start at which the fit converges. {advice}")
     if stopped in ("rejections", "time limit", "interrupted"):
         warn(f"tune stopped early ({stopped}), and kept its best step.", ConvergenceWarning)
-    settings = {k: np.asarray(v, float)[()] for k, v in _settings(model, descents.best).items()}
+    settings = space.at_rest(model, descents.best)
     best = replace(model, settings)
     return Tuning(
         settings=settings,

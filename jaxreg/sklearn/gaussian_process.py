@@ -9,6 +9,7 @@ from sklearn.utils import check_random_state
 
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.checks import Input
+from jaxreg.core.limits import GivenBounds, GivenNames
 from jaxreg.kernels import Kernel
 from jaxreg.models import gaussian_process
 from jaxreg.runtime import keys
@@ -39,6 +40,8 @@ class GaussianProcess(KernelEstimator):
             target, and for a unit change in the logarithm of a hyperparameter. The default is 1e-5,
             or 1e-3 in float32.
         max_iter: The most steps of L-BFGS from each start. A step evaluates the evidence once.
+        fixed: The names of hyperparameters that the search leaves as given, such as "noise".
+        bounds: A mapping from such names to the `(low, high)` within which the search stays.
 
     Attributes:
         kernel_: The kernel, as tuned.
@@ -61,6 +64,8 @@ class GaussianProcess(KernelEstimator):
     n_starts: int = 1
     tol: float | None = None
     max_iter: int = 500
+    fixed: GivenNames = None
+    bounds: GivenBounds = None
 
     _many_targets = True
 
@@ -69,7 +74,7 @@ class GaussianProcess(KernelEstimator):
         if np.ndim(noise) == 1 and np.size(noise) != len(X):
             raise ValueError(f"noise has {np.size(noise)} values, but X has {len(X)} rows.")
         names = ("fit_intercept", "optimize", "per_feature", "n_starts", "tol", "max_iter")
-        settings = {name: getattr(self, name) for name in names}
+        settings = {name: getattr(self, name) for name in (*names, "fixed", "bounds")}
         return gaussian_process.GaussianProcess(self._kernel(X, w), noise, **settings)
 
     def _fit_model(
