@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxreg import extend, kernels
+from jaxreg import extend, kernels, losses, penalties
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.checks import shard
 from jaxreg.core.errors import ConvergenceWarning, DataWarning, FitError, JaxregWarning
@@ -25,6 +25,7 @@ from jaxreg.models.linear import (
     RidgeCV,
     RidgeCVFit,
 )
+from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.mlp import MLP, MLPFit
 from jaxreg.models.model_tree import ModelTree, ModelTreeFit
 from jaxreg.models.nystrom import NystromRidge, NystromRidgeFit
@@ -90,6 +91,8 @@ __all__ = [
     "LassoPath",
     "LeastSquaresFit",
     "LinearFit",
+    "LinearModel",
+    "LinearModelFit",
     "LinearRegression",
     "MLPFit",
     "Model",
@@ -131,10 +134,12 @@ __all__ = [
     "lasso_path",
     "links",
     "load",
+    "losses",
     "memory_budget",
     "metrics",
     "monitor",
     "pearson",
+    "penalties",
     "proximal_gradient",
     "rbf",
     "read_table",

@@ -9,6 +9,13 @@ from jaxreg.sklearn.gaussian_process import GaussianProcess
 from jaxreg.sklearn.glm import GLM
 from jaxreg.sklearn.kernel_ridge import KernelRidge, NystromRidge
 from jaxreg.sklearn.linear import ElasticNet, Lasso, LinearRegression, Ridge, RidgeCV
+from jaxreg.sklearn.losses import (
+    GroupLasso,
+    HuberRegressor,
+    LinearModel,
+    MultiTaskLasso,
+    QuantileRegressor,
+)
 from jaxreg.sklearn.networks import MLP, BasisRegression, RBFNetwork
 from jaxreg.sklearn.rvr import RVR, SparseBayes
 from jaxreg.sklearn.selection import KernelRidgeCV, LassoCV
@@ -23,14 +30,19 @@ __all__ = [
     "BasisRegression",
     "ElasticNet",
     "GaussianProcess",
+    "GroupLasso",
+    "HuberRegressor",
     "KernelRidge",
     "KernelRidgeCV",
     "Lasso",
     "LassoCV",
+    "LinearModel",
     "LinearRegression",
     "ModelTree",
+    "MultiTaskLasso",
     "NuSVR",
     "NystromRidge",
+    "QuantileRegressor",
     "RBFNetwork",
     "RegressionTree",
     "Ridge",

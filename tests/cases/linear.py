@@ -1,5 +1,5 @@
 import jaxreg
-from jaxreg import sklearn
+from jaxreg import losses, penalties, sklearn
 from tests.cases import Case
 
 CASES = [
@@ -12,5 +12,16 @@ CASES = [
         jaxreg.ElasticNet(0.05, 0.7, tol=1e-20),
         sklearn.ElasticNet(tol=1e-10),
         jaxreg.ElasticNet(0.05, 0.7),
+    ),
+    Case(
+        "linear-model",
+        jaxreg.LinearModel(losses.Huber(0.3), penalties.SparseGroupLasso(2, 0.05), tol=1e-13),
+        sklearn.LinearModel(losses.Huber(), penalties.L2(0.01)),
+        jaxreg.LinearModel(losses.Huber(0.3), penalties.SparseGroupLasso(2, 0.05)),
+    ),
+    Case(
+        "quantile",
+        jaxreg.LinearModel(losses.Quantile(0.3), penalties.ElasticNet(0.1)),
+        sklearn.QuantileRegressor(alpha=0.01),
     ),
 ]

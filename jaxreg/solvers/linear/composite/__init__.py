@@ -6,7 +6,8 @@ With residuals r = y - X β - b and weights that sum to 1, the objective is Σ w
 | --- | --- |
 | `problem` | The inputs, and the loss as a function of the residuals |
 | `curvature` | The Hessian of a smooth loss, with the intercept and the scale eliminated |
-| `quadratic` | Proximal steps on a quadratic model of that loss |
+| `quadratic` | A quadratic model of that loss |
+| `descent`, `proximal_point` | The short and the long steps that minimise a model |
 | `newton` | The proximal Newton method, which solves one such model after another |
 | `smooth` | That method's solution, with its derivative |
 | `piecewise` | A piecewise-linear loss and its penalty as a sum of hinges |

@@ -33,7 +33,7 @@ from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import eps_of, per_row, safe_divide
 from jaxreg.runtime.tracing import when
 from jaxreg.solvers import driver
-from jaxreg.solvers.linear.composite import quadratic
+from jaxreg.solvers.linear.composite import descent, proximal_point, quadratic
 from jaxreg.solvers.linear.composite.curvature import curvature_at, float32_resolves
 from jaxreg.solvers.linear.composite.problem import (
     Centred,
@@ -89,6 +89,8 @@ class State(driver.State):
     violation: Float[Array, " d"]
     gain: Float[Array, ""]
     """The share of the objective that a Newton step would still gain, if that was measured."""
+    reach: Float[Array, ""]
+    """That of the next `proximal_point.leap`."""
     damping: Float[Array, ""]
     is_rough: Bool[Array, ""]
     """Whether a Gram matrix in float32 has been good enough so far."""
@@ -141,6 +143,7 @@ def _judge(p: Problem, frame: Frame, point: Point, n_iter: Array) -> State:
         gauge=gauge,
         violation=violation,
         gain=jnp.zeros_like(optimality),
+        reach=jnp.full_like(optimality, proximal_point.FIRST_REACH),
         damping=jnp.ones_like(optimality),
         is_rough=jnp.bool_(True),
         best=optimality,
@@ -227,7 +230,9 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     rough_goal = jnp.where(is_whole, 0, _INNER_PROGRESS * state.info.optimality)
     gauge = Gauge(state.gauge.step[index], state.gauge.unit[index])
     goal = jnp.maximum(_INNER_TOL * p.tol, rough_goal)
-    proposal, lipschitz = quadratic.minimise(model, gauge, goal, insist=state.gain > p.tol)
+    proposal, lipschitz, reach = descent.minimise(
+        model, gauge, goal=goal, reach=state.reach, insist=state.gain > p.tol
+    )
 
     def towards_proposal(length: Array) -> Coef:
         return jnp.where(length == 1, proposal, origin + length * (proposal - origin))
@@ -257,7 +262,7 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     # Where columns are nearly collinear, a small gradient may hide a large gain.
     def hidden_gain(_: Array) -> Array:
         gradient = curvature.reduced(point.gradient[index], point.level_gradient)
-        gain = quadratic.newton_gain(model._replace(origin=coef, gradient=gradient), lipschitz)
+        gain = descent.newton_gain(model._replace(origin=coef, gradient=gradient), lipschitz)
         return _GAINS_TO_COME * gain / jnp.sum(frame.pull * frame.spread)
 
     gain = when(new.info.converged, hidden_gain, new.gain)
@@ -271,6 +276,7 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
             new.info.n_iter, optimality, p.tol, p.max_iter, stalled=idle_rounds >= _PATIENCE
         ),
         gain=gain,
+        reach=reach,
         damping=jnp.clip(damping, eps_of(damping) ** 0.75, 1),
         is_rough=state.is_rough
         & float32_resolves(proposal - origin, model.hessian_times, model.diagonal),

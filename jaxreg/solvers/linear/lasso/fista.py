@@ -19,11 +19,10 @@ from jaxreg.runtime.linalg import safe_divide
 from jaxreg.runtime.tracing import select
 from jaxreg.solvers.linear.lasso.optimality import Criterion
 from jaxreg.solvers.linear.lasso.problem import Point
-from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
+from jaxreg.solvers.prox import elastic_net_prox, largest_eigenvalue, proximal_gradient
 
 Product = Callable[[Float[Array, " m"]], Float[Array, " m"]]
 
-_POWER_STEPS = 12
 _MARGIN = 1.1
 """The factor by which L exceeds the power method's estimate, which is always too low."""
 
@@ -47,16 +46,6 @@ class _State(NamedTuple):
     lipschitz: Float[Array, ""]
     optimality: Float[Array, ""]
     n_iter: Int[Array, ""]
-
-
-def _largest_eigenvalue(product: Product, like: Array) -> Array:
-    """The power method's estimate, from a start that has no pattern."""
-
-    def power(_: int, v: Array) -> Array:
-        return product(safe_divide(v, jnp.linalg.norm(v)))
-
-    start = jnp.cos(jnp.arange(len(like), dtype=like.dtype) ** 2) + 0.5
-    return jnp.linalg.norm(lax.fori_loop(0, _POWER_STEPS, power, start))
 
 
 def minimise(
@@ -105,9 +94,7 @@ def minimise(
     def unfinished(s: _State) -> Array:
         return (s.optimality > goal) & (s.n_iter < limit)
 
-    largest = _largest_eigenvalue(
-        lambda v: inverse_norm * gram_times(inverse_norm * v), origin.coef
-    )
+    largest = largest_eigenvalue(lambda v: inverse_norm * gram_times(inverse_norm * v), origin.coef)
     # A matrix of unit diagonal has an eigenvalue of at least 1.
     start = without_momentum(origin.coef, jnp.maximum(_MARGIN * largest, 1), n_iter)
     end = lax.while_loop(unfinished, steps_then_check, start)
