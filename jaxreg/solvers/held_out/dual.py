@@ -59,7 +59,7 @@ def ridge(
 def gaussian_process(
     L: Array, y: Array, w: Array, *, noise: Array, jitter: Array, level: Array, fit_intercept: bool
 ) -> HeldOut:
-    """`ridge` from the factor L of √W K √W + diag(noise + jitter), around the mean of the other targets."""
+    """`ridge` from the factor L of √W K √W + diag(noise + jitter), about the others' mean."""
     root = safe_sqrt(w)
     R = triangular.inverse_factor(L)
     diagonal = jnp.sum(R * R, axis=0)
