@@ -121,7 +121,7 @@ def test_the_lasso_drops_a_feature_with_its_only_row(monkeypatch):
 @thorough
 def test_a_glm_follows_its_loss_along_a_long_step():
     far, counts = X.copy(), COUNTS.copy()
-    far[0, 0], counts[0] = 5, 3
+    far[0, 0], counts[0] = 6, 3
     model, offset = jaxreg.GLM("poisson", alpha=0.01), np.linspace(-0.3, 0.3, N)
     found = jaxreg.leave_one_out(model, far, counts, w, offset=offset)
     truth = refits(model, far, counts, w, offset=offset)
@@ -336,7 +336,7 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match=r"validation must be \(X, y\)"):
         jaxreg.influence(ridge, X, y, validation=X)
     kernel_ridge = jaxreg.KernelRidge(RBF(2.0), 0.1, fit_intercept=True)
-    with jaxreg.memory_budget(1e6), pytest.raises(MemoryError, match="Leave-one-out on"):
+    with jaxreg.memory_budget(3e7), pytest.raises(MemoryError, match="Leave-one-out on"):
         jaxreg.leave_one_out(kernel_ridge, *table(n=2000)[:2])
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg.core.checks import Data
 from jaxreg.core.hyper import cast
 from jaxreg.core.padding import is_built_in
-from jaxreg.losses import Loss, PiecewiseLinear, Quantile
+from jaxreg.losses import Loss, PiecewiseLinear, Quantile, Squared
 from jaxreg.models.kernel_model import KernelModel, _by_duals
 from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.predictors import KernelExpansion
@@ -187,6 +187,9 @@ def kernel_model(model: KernelModel, fitted: KernelExpansion, rows: Side) -> Hel
     if model.n_centers is not None:
         kernel.require_memory(data, len(fitted.centers))
         return newton.solve(_on_centers(model, fitted, data))
+    if type(model.loss) is Squared:
+        kernel.require_memory(data, len(data.w))
+        return kernel._ridge(fitted.kernel, data, model.alpha, np.zeros((), data.w.dtype), True)
     if isinstance(model.loss, PiecewiseLinear) and not isinstance(model.loss, Quantile):
         # The fit has dropped the rows inside the tube, and does not say which those were.
         a = _by_duals(cast(model, data.y.dtype), fitted.kernel, data).coef
