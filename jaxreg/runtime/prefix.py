@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxreg.runtime import sequential
 from jaxreg.runtime.device import profile
 
+_TERMS_A_PASS = 16
+
 
 def take(array: Array, index: Array | tuple[Array, ...]) -> Array:
     """`array[index]` for an index that is known to be in range."""
@@ -43,14 +45,22 @@ def counts_before(mask: Bool[Array, " n"]) -> Int[Array, " n+1"]:
 
 
 def running_sums(
-    values: Float[Array, "n k"], restarts: Bool[Array, " n"], length: Int[Array, ""]
+    values: Float[Array, "n k"], place: Int[Array, " n"], length: Int[Array, ""], longest: int
 ) -> Float[Array, "n k"]:
-    """Cumulative sums that begin anew at each restart. From `length` on, `values` must be 0."""
+    """Cumulative sums within runs of at most `longest` rows, given each row's place in its run.
+
+    From `length` on, `values` must be 0.
+    """
     if profile().tree.sums_in_sequence:
-        return jnp.asarray(sequential.running_sums(values, restarts, length))
+        return jnp.asarray(sequential.running_sums(values, place == 0, length))
 
-    def join(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        (a_sum, a_restarts), (b_sum, b_restarts) = a, b
-        return jnp.where(b_restarts, b_sum, a_sum + b_sum), a_restarts | b_restarts
-
-    return jnp.asarray(lax.associative_scan(join, (values, restarts[:, None]))[0])
+    # Hillis and Steele's scan, with many terms a pass: each pass is one launch.
+    reach = 1
+    while reach < longest:
+        sums = values
+        for back in range(reach, min(reach * _TERMS_A_PASS, longest, len(values)), reach):
+            earlier = jnp.pad(values[:-back], ((back, 0), (0, 0)))
+            sums += jnp.where(place[:, None] >= back, earlier, 0)
+        values = lax.optimization_barrier(sums)
+        reach *= _TERMS_A_PASS
+    return values

@@ -39,6 +39,13 @@ class TreeChoices:
     """
     most_columns_to_scatter: int = choice(cpu=16, gpu=16)
     """What counts as narrow there. Not measured."""
+    scatters_all_columns: bool = choice(cpu=False, gpu=True)
+    """Whether one scatter fills a histogram, or one for each column.
+
+    On a CPU, XLA would first copy the rows' values for every column.
+    """
+    unrolled_sweeps: int = choice(cpu=1, gpu=12)
+    """The pivots of a model tree's linear fits that are compiled as one step of their loop."""
     cells_a_chunk: int = choice(cpu=1 << 11, gpu=1 << 26)
     """Cells of a histogram whose cuts are scored at once. Not measured."""
 

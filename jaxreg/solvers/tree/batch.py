@@ -170,7 +170,7 @@ class Passes:
     def histogram(
         self, layout: Layout, term: Callable[[Tile], Column], columns: int, channels: int
     ) -> Histogram:
-        """Sum values by cell, a column at a time, so that shared values are not copied for each."""
+        """Sum values by cell, where `term` gives each column's cells and values."""
 
         def add(sums: Array, tile: Tile) -> Array:
             column = term(tile)
@@ -180,7 +180,10 @@ class Passes:
                 cells, values = column(j)
                 return add_at(sums, node_start + cells, values)
 
-            return repeat(columns, add_column, sums)
+            if not profile().tree.scatters_all_columns:
+                return repeat(columns, add_column, sums)
+            cells, values = jax.vmap(column)(jnp.arange(columns, dtype=jnp.int32))
+            return add_at(sums, node_start[None] + cells, values)
 
         sums = self.total(add, (layout.capacity, channels))
         return Histogram(layout, sums, layout.place, self._batch.nodes)

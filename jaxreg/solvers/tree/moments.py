@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxreg.design.products import weighted_mean
+from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import add_diagonal, eps_of, safe_divide, safe_sqrt
 from jaxreg.solvers.tree.table import column_range, resolution
 
@@ -85,7 +86,8 @@ def swept(R: Float[Array, "q q"], ridge: Float[Array, ""]) -> Float[Array, "q q"
         inner = A - column[:, None] * edge[None]
         return jnp.where(here[:, None], edge[None], jnp.where(here[None], edge[:, None], inner))
 
-    return lax.fori_loop(0, len(R) - 1, sweep, add_diagonal(R, ridge * (index < len(R) - 1)))
+    start = add_diagonal(R, ridge * (index < len(R) - 1))
+    return lax.fori_loop(0, len(R) - 1, sweep, start, unroll=profile().tree.unrolled_sweeps)
 
 
 def unexplained(R: Float[Array, "q q"], b: Float[Array, " q-1"]) -> Float[Array, ""]:

@@ -106,7 +106,8 @@ class _Running(NamedTuple):
     @classmethod
     def of(cls, histogram: Histogram) -> "_Running":
         layout = histogram.layout
-        sums = running_sums(histogram.sums, layout.place == 0, histogram.nodes * layout.per_node)
+        in_use = histogram.nodes * layout.per_node
+        sums = running_sums(histogram.sums, layout.place, in_use, longest=layout.widest + 1)
         return cls(dataclasses.replace(histogram, sums=sums), histogram.sums[:, COUNT] > 0)
 
 
