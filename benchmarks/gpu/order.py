@@ -37,11 +37,7 @@ def work_through(run: Run, cases: list[Case], steps: list[str]) -> None:
     time_cases(run, rest)
     if real_table.STEP in steps and run.has_time():
         real_table.compare(run)
-    for name in RACES:
-        if name in steps and run.has_time():
-            races.race(run, name)
-            if won := races.winners(run.records.steps):
-                run.records.add_profile({run.device: won.choices})
+    races.run_races(run, [name for name in RACES if name in steps])
     won = races.winners(run.records.steps)
     if won and (won.choices or won.flag) and run.has_time():
         with tempfile.TemporaryDirectory() as folder:

@@ -1,5 +1,6 @@
 """Running a race: each contender's times and errors, and which of them wins."""
 
+import itertools
 import json
 import os
 import statistics
@@ -17,6 +18,7 @@ from benchmarks.gpu.choices import BUILT_IN, RACES, Contender, Race, Workload
 from benchmarks.gpu.run import Run
 from benchmarks.gpu.worker import Worker, say, wait_for_turn
 from benchmarks.measure import Trial
+from jaxreg.runtime.identity import cores
 from jaxreg.runtime.profiles import files
 
 LEAST_GAIN = 1.05
@@ -24,34 +26,50 @@ LEAST_GAIN = 1.05
 MOST_ERROR = 2
 """And its error on each at most this many times the built-in profile's, or negligible."""
 
+_CORES_A_RACE = 3
 _REFERENCE = Contender("float64")
 Results = dict[str, dict[str, Any]]
 
 
-def race(run: Run, name: str) -> None:
-    contenders = RACES[name].contenders
-    with tempfile.TemporaryDirectory() as folder:
+def run_races(run: Run, names: list[str]) -> None:
+    """In waves of as many races as the host can compile at once."""
+    at_once = max(cores() // _CORES_A_RACE, 1)
+    for first in range(0, len(names), at_once):
+        if not run.has_time():
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            wave = {name: _enter(run, name, Path(folder)) for name in names[first:][:at_once]}
+            run.let_compile(itertools.chain(*wave.values()), messages=2)
+            for name, (reference, *workers) in wave.items():
+                _race(run, name, reference, workers)
 
-        def start(number: int, contender: Contender) -> Worker:
-            settings = environment(contender, run.device, Path(folder, f"{number}.json"))
-            arguments = name, contender.name, run.device, int(run.quick)
-            return run.start(__name__, *arguments, environment=settings)
 
-        reference, *workers = (start(*pair) for pair in enumerate([_REFERENCE, *contenders]))
-        run.let_compile([reference, *workers], messages=2)
-        reference.resume()
-        has_reference = reference.hear(1, run.end_of_turn())
-        reference.stop()
-        for contender, worker in zip(contenders, workers, strict=True):
-            if has_reference:
-                figures = _turn(worker, reference.heard[0]["predictions"], run.end_of_turn())
-            else:
-                figures = reference.excuse()
-                figures["skipped"] += " in float64"
-            worker.stop()
-            asked = {"choices": contender.choices, "flag": contender.flag}
-            run.records.add_row(name, contender.name, figures | asked)
-            run.tell(f"{name}: {contender.name}, {figures.get('skipped', 'timed')}")
+def _enter(run: Run, name: str, folder: Path) -> list[Worker]:
+    """The reference's worker, and then each contender's."""
+    workers = []
+    for number, contender in enumerate([_REFERENCE, *RACES[name].contenders]):
+        settings = environment(contender, run.device, folder / f"{name}-{number}.json")
+        arguments = name, contender.name, run.device, int(run.quick)
+        workers.append(run.start(__name__, *arguments, environment=settings))
+    return workers
+
+
+def _race(run: Run, name: str, reference: Worker, workers: list[Worker]) -> None:
+    reference.resume()
+    has_reference = reference.hear(1, run.end_of_turn())
+    reference.stop()
+    for contender, worker in zip(RACES[name].contenders, workers, strict=True):
+        if has_reference:
+            figures = _turn(worker, reference.heard[0]["predictions"], run.end_of_turn())
+        else:
+            figures = reference.excuse()
+            figures["skipped"] += " in float64"
+        worker.stop()
+        asked = {"choices": contender.choices, "flag": contender.flag}
+        run.records.add_row(name, contender.name, figures | asked)
+        run.tell(f"{name}: {contender.name}, {figures.get('skipped', 'timed')}")
+    if won := winners(run.records.steps):
+        run.records.add_profile({run.device: won.choices})
 
 
 def environment(contender: Contender, device: str, file: Path) -> dict[str, str]:
@@ -150,7 +168,7 @@ def _work(name: str, who: str, device: str, quick: str) -> None:
     trials = _trials(race.workloads[: 1 if is_quick else None], contender, device, is_quick)
     say(predictions={work: trial.prediction.tolist() for work, trial in trials.items()})
     if wait_for_turn():
-        seconds = {work: statistics.median(trial.warm(7, 1.0)) for work, trial in trials.items()}
+        seconds = {work: statistics.median(trial.warm(7, 0.3)) for work, trial in trials.items()}
         say(seconds=seconds, rows={work: trial.figures["rows"] for work, trial in trials.items()})
 
 
