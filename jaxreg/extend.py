@@ -1,4 +1,4 @@
-"""All that the author of a model or a kernel needs. The manual's "Extending jaxreg" uses it."""
+"""All that the author of a model, a kernel, a loss or a penalty needs."""
 
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.capabilities import (
@@ -46,7 +46,9 @@ from jaxreg.design import (
 )
 from jaxreg.kernels import Kernel
 from jaxreg.kernels.product import tiled_product
+from jaxreg.losses import Loss, Pieces, PiecewiseLinear
 from jaxreg.models.predictors import KernelExpansion, LinearFit, kernel_or_default
+from jaxreg.penalties import Penalty
 from jaxreg.registry import register
 from jaxreg.registry.displays import Listing, Units, equation
 from jaxreg.registry.recipes import Recipe, Rows
@@ -88,9 +90,13 @@ __all__ = [
     "KernelExpansion",
     "LinearFit",
     "Listing",
+    "Loss",
     "Matrix",
     "MayLackStd",
     "Model",
+    "Penalty",
+    "Pieces",
+    "PiecewiseLinear",
     "PredictsInterval",
     "PredictsStd",
     "Recipe",

@@ -14,7 +14,7 @@ from jaxreg.design import resident
 from jaxreg.losses import Huber, Loss, PiecewiseLinear, Squared
 from jaxreg.models.predictors import LinearFit
 from jaxreg.models.summary import Summary, coefficients, without_tests
-from jaxreg.penalties import Penalty, Unpenalised
+from jaxreg.penalties.base import Penalty, Unpenalised
 from jaxreg.runtime import memory, shapes
 from jaxreg.solvers.driver import step_limit
 from jaxreg.solvers.linear.composite import piecewise, smooth

@@ -14,7 +14,8 @@ from jaxreg.losses import Loss, PiecewiseLinear, Quantile
 from jaxreg.models.kernel_model import KernelModel, _by_duals
 from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.predictors import KernelExpansion
-from jaxreg.penalties import L2, Bounds, Penalty, Unpenalised
+from jaxreg.penalties import L2, Bounds, Penalty
+from jaxreg.penalties.base import Unpenalised
 from jaxreg.runtime import program, shapes
 from jaxreg.runtime.linalg import add_diagonal, eps_of, matmul, safe_divide
 from jaxreg.selection.held_out import kernel, linear
