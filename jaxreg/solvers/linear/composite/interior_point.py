@@ -102,11 +102,15 @@ class State(driver.State):
     late_steps: Int[Array, ""]
 
 
-def _optimality(h: Hinges, theta: Array, pull: Terms, rest: Terms) -> Float[Array, ""]:
-    """The larger of the duality gap, as a sum of terms that are not negative, and the imbalance."""
+def _beyond_rounding(h: Hinges, theta: Float[Array, " p"]) -> Terms:
+    """t, less what the rounding of A θ explains."""
     t = h.target - h.times(theta)
-    beyond_rounding = jnp.maximum(jnp.abs(t) - 4 * eps_of(t) * jnp.linalg.norm(theta), 0)
-    gap = jnp.sum(h.weight * beyond_rounding * jnp.where(t > 0, rest, pull), where=h.weight > 0)
+    return jnp.sign(t) * jnp.maximum(jnp.abs(t) - 4 * eps_of(t) * jnp.linalg.norm(theta), 0)
+
+
+def _optimality(h: Hinges, theta: Array, t: Terms, pull: Terms, rest: Terms) -> Float[Array, ""]:
+    """The larger of the duality gap, as a sum of terms that are not negative, and the imbalance."""
+    gap = jnp.sum(h.weight * t * jnp.where(t > 0, rest, -pull), where=h.weight > 0)
     return jnp.maximum(gap, jnp.max(jnp.abs(h.imbalance(theta, h.low + h.weight * pull))))
 
 
@@ -187,7 +191,10 @@ def step(h: Hinges, state: State, capacity: int) -> State:
     on_kink = present & (lost < 0.5)
     pull, rest = jnp.clip(x.pull + predictor.pull, 0, 1), jnp.clip(x.rest + predictor.rest, 0, 1)
     landed = Answer(x.theta + predictor.theta, pull, on_kink)
-    optimality = _optimality(h, landed.theta, pull, rest)
+    t = _beyond_rounding(h, landed.theta)
+    optimality = _optimality(h, landed.theta, t, pull, rest)
+    # The gap hardly sees a term that misses its kink if its multiplier is near an end.
+    is_clear &= jnp.all(jnp.abs(t) <= h.tol, where=on_kink)
     is_better = optimality <= jnp.maximum(state.info.optimality, h.tol)
     answer = select(is_better, landed, state.answer)
     optimality = jnp.where(is_better, optimality, state.info.optimality)
