@@ -55,12 +55,15 @@ def _as_groups(groups: object) -> int | tuple[int, ...]:
             "groups must be a positive size, a label for each feature, or a list of columns for "
             f"each group; got {groups!r}."
         )
-    if np.ndim(listed[0]) == 0:
+    if all(np.ndim(label) == 0 for label in listed):
         return tuple(np.unique(np.asarray(listed), return_inverse=True)[1].tolist())
-    columns = np.concatenate(listed)
-    sizes = [len(group) for group in listed]
-    if not (all(sizes) and np.array_equal(np.sort(columns), np.arange(len(columns)))):
-        raise ValueError("groups must list each column exactly once, and no group may be empty.")
+    sizes = [len(group) if np.ndim(group) == 1 else 0 for group in listed]
+    columns = np.concatenate(listed) if all(sizes) else None
+    if columns is None or not np.array_equal(np.sort(columns), np.arange(len(columns))):
+        raise ValueError(
+            "groups must list each column exactly once, by number, in lists that are not empty; "
+            f"got {groups!r}."
+        )
     return tuple(np.repeat(np.arange(len(listed)), sizes)[np.argsort(columns)].tolist())
 
 

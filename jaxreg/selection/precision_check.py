@@ -10,7 +10,7 @@ import numpy as np
 from jaxreg.core.base import Model
 from jaxreg.core.errors import JaxregWarning
 from jaxreg.kernels import RBF
-from jaxreg.losses import Quantile
+from jaxreg.losses import Huber, Quantile
 from jaxreg.models.basis import BasisRegression
 from jaxreg.models.families import Poisson
 from jaxreg.models.gaussian_process import GaussianProcess
@@ -19,6 +19,7 @@ from jaxreg.models.kernel_model import KernelModel
 from jaxreg.models.kernel_ridge import KernelRidge
 from jaxreg.models.lasso import ElasticNet, Lasso
 from jaxreg.models.linear import LinearRegression, Ridge, RidgeCV
+from jaxreg.models.linear_model import LinearModel
 from jaxreg.models.mlp import MLP
 from jaxreg.models.model_tree import ModelTree
 from jaxreg.models.nystrom import NystromRidge
@@ -26,6 +27,7 @@ from jaxreg.models.rbf import RBFNetwork
 from jaxreg.models.rvr import RVR, SparseBayes
 from jaxreg.models.svr import SVR, NuSVR
 from jaxreg.models.tree import RegressionTree
+from jaxreg.penalties import L1, GroupLasso
 from jaxreg.selection.kernel_ridge_cv import KernelRidgeCV
 from jaxreg.selection.paths import LassoCV
 
@@ -79,6 +81,8 @@ def checks() -> dict[str, Check]:
         "kernel-ridge-cv": Check(KernelRidgeCV(kernel, [0.1, 100.0]), _ITERATIVE),
         "nu-svr": Check(NuSVR(kernel), _ITERATIVE),
         "kernel-model": Check(KernelModel(kernel, Quantile(0.7), 0.3), _ITERATIVE),
+        "linear-model": Check(LinearModel(Huber(0.3), GroupLasso(4, 0.01)), _ITERATIVE),
+        "quantile": Check(LinearModel(Quantile(0.7), L1(0.01)), _ITERATIVE),
         "rbf-joint": Check(RBFNetwork(training="joint", init="random", **briefly), _SEARCH),
         "sparse-bayes": Check(SparseBayes(), _SEARCH),
     }

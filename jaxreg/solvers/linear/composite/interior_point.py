@@ -111,7 +111,9 @@ def _beyond_rounding(h: Hinges, theta: Float[Array, " p"]) -> Terms:
 def _optimality(h: Hinges, theta: Array, t: Terms, pull: Terms, rest: Terms) -> Float[Array, ""]:
     """The larger of the duality gap, as a sum of terms that are not negative, and the imbalance."""
     gap = jnp.sum(h.weight * t * jnp.where(t > 0, rest, -pull), where=h.weight > 0)
-    return jnp.maximum(gap, jnp.max(jnp.abs(h.imbalance(theta, h.low + h.weight * pull))))
+    imbalance = jnp.max(jnp.abs(h.imbalance(theta, h.low + h.weight * pull)))
+    # An imbalance adds to the gap in proportion to θ, which collinear columns make large.
+    return jnp.maximum(gap, imbalance * jnp.maximum(jnp.max(jnp.abs(theta)), 1))
 
 
 @program
