@@ -57,6 +57,7 @@ from jaxreg.solvers.prox import elastic_net_prox, proximal_gradient
 
 if TYPE_CHECKING:
     from jaxreg.io import load, read_table, save
+    from jaxreg.tables import compare, fit
 
 __version__ = "0.1.0"
 
@@ -129,11 +130,13 @@ __all__ = [
     "TreeFit",
     "Tuning",
     "checkpoint",
+    "compare",
     "conformal",
     "cross_validate",
     "elastic_net_prox",
     "extend",
     "families",
+    "fit",
     "fit_quantiles",
     "grid_search",
     "hyperparameters",
@@ -164,6 +167,8 @@ def __getattr__(name: str) -> object:
     # These need pandas or matplotlib, which a program that only fits arrays should not wait for.
     if name in ("load", "read_table", "save"):
         return getattr(importlib.import_module("jaxreg.io"), name)
+    if name in ("compare", "fit"):
+        return getattr(importlib.import_module("jaxreg.tables"), name)
     if name in ("io", "plot", "tables"):
         return importlib.import_module(f"jaxreg.{name}")
     raise AttributeError(f"module 'jaxreg' has no attribute {name!r}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.patches import Circle
 
 from jaxreg.core.base import Fitted
@@ -26,7 +27,9 @@ __all__ = [
     "correlation_map",
     "fit_1d",
     "history",
+    "importance",
     "influence",
+    "partial_dependence",
     "predicted_against_true",
     "receptive_fields",
     "residuals",
@@ -190,6 +193,67 @@ def influence(
             ax.annotate(plain(names[row]), (row, effects[row]), fontsize="x-small", **above)
     ax.margins(y=0.08)
     ax.set(xlabel="training row", ylabel="effect on the validation loss")
+    return ax
+
+
+def importance(
+    rises: Input,
+    spreads: Input,
+    names: Sequence[str] | None = None,
+    *,
+    error: str = "error",
+    ax: Axes | None = None,
+) -> Axes:
+    """A bar for each input's permutation importance, with the most important at the top.
+
+    Args:
+        rises: How much the error rises when each input is shuffled.
+        spreads: The standard deviation of each rise.
+        names: A name for each input; by default x0, x1 and so on.
+        error: The error's name, for the label.
+        ax: The axes to draw on; by default those of a new figure.
+    """
+    rises, spreads = _vectors(rises, spreads)
+    labels, order = _names(names, len(rises)), np.argsort(-rises, stable=True)
+    ax = _axes(ax)
+    ax.barh(range(len(order)), rises[order], xerr=spreads[order], ecolor="0.2", alpha=0.8)
+    ax.axvline(0, color="0.3", linewidth=1)
+    ax.set_yticks(range(len(order)), [labels[j] for j in order])
+    ax.set(xlabel=f"rise in {plain(error)} when shuffled", ylim=(len(order) - 0.4, -0.6))
+    return ax
+
+
+def partial_dependence(
+    values: Input, predictions: Input, *, name: str = "x", target: str = "y", ax: Axes | None = None
+) -> Axes:
+    """The mean prediction against one input: a curve for numbers or dates, and dots for levels.
+
+    Args:
+        values: The values that the input was set to.
+        predictions: The mean prediction at each.
+        name: The input's name, for the label.
+        target: The target's name, for the label.
+        ax: The axes to draw on; by default those of a new figure.
+    """
+    values = np.asarray(values)
+    places, predictions = _vectors(np.arange(len(values)), predictions)
+    ax = _axes(ax)
+    if values.dtype.kind in "OUS":
+        labels = [plain(level, 14) for level in values]
+        ax.plot(places, predictions, "o")
+        ax.set_xticks(places, labels, fontsize="small")
+        if len(labels) * max(map(len, labels), default=0) > 30:
+            ax.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor")
+        ax.set_xlim(-0.5, len(labels) - 0.5)
+    else:
+        ax.plot(values, predictions, marker=".")
+        if values.dtype.kind == "M":
+            ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=5))
+            ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+        else:
+            ax.locator_params(axis="x", nbins=4)
+    ax.grid(axis="y", color="0.9")
+    ax.set(xlabel=plain(name, 30), ylabel=f"predicted {plain(target, 20)}")
     return ax
 
 

@@ -91,7 +91,7 @@ def test_fit_predict_and_show(name, frame, data):
     result = pd.read_csv("out.csv")
     assert list(result) == ["prediction", "std"][: 1 + (name in ("linear", "gp", "rvr"))]
     assert np.std(result.prediction - frame.price) < 0.7 * frame.price.std()
-    code, out, _ = run("show", "model")
+    code, out, _ = run("show", "model", "--exact")
     assert code == 0 and "price" in out
     if name in ("linear", "ridge", "lasso", "polynomial"):
         equation = out.split("\n\n")[1].removeprefix("price = ").replace("^", "**")
@@ -163,7 +163,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(frame, data):
     code, out, _ = run("compare", data, "--models", "linear,ridge", "--json", "--report", "r.html")
     page = Path("r.html").read_text(encoding="utf-8")
     assert code == 0 and "<script" not in page and "&lt;script&gt;$\\x$" in page
-    assert re.findall(r'src="?(\w+)', page) == ["data"] * 3
+    assert re.findall(r'src="?(\w+)', page) == ["data"] * 4
     assert f"<td>{json.loads(out)['models'][0]['rmse']:.4g}</td>" in page
     assert "<td>alpha</td>" in page and jax.__version__ in page
 

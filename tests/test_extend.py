@@ -125,7 +125,7 @@ def test_the_command_line_serves_a_registered_model(page, tmp_path, monkeypatch)
     mae = {model["name"]: model["mae"] for model in compared}
     assert mae["huber"] < 0.7 * mae["linear"]
     run("fit data.csv --model huber -o model")
-    _, equation, outliers = run("show model").split("\n\n")
+    _, equation, outliers, *_ = run("show model").split("\n\n")
     assert outliers.startswith("10% of the rows")
     predictions = np.array(run("predict model data.csv").split()[1:], float)
     shown = eval(f"({equation.removeprefix('price = ')})", {}, dict(frame))

@@ -21,12 +21,16 @@ LAYERS = [
     "registry",
     "selection",
     "io",
+    "plot",
     "tables",
     "sklearn",
     "cli",
 ]
-KEPT_PATHS = {(PACKAGE / "io" / "__init__.py", "jaxreg.tables.TableModel")}
-"""Upward imports that keep a public name where it was promised."""
+KEPT_PATHS = {
+    (PACKAGE / "io" / "__init__.py", "jaxreg.tables.TableModel"),
+    (PACKAGE / "tables" / "report.py", "jaxreg.__version__"),
+}
+"""Upward imports that keep a public name where it was promised, or read the version."""
 EDGE_ONLY = {
     "pandas": ("io", "tables", "cli"),
     "sklearn": ("sklearn",),

@@ -6,29 +6,34 @@ import gc
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
 
-import pandas as pd
 import typer
 
 import jaxreg
 from jaxreg import registry
-from jaxreg.cli import compare as ranking
 from jaxreg.cli import terminal
 from jaxreg.cli.cache import describe_store
+from jaxreg.cli.compare import Metric, headline, render
 from jaxreg.cli.describe import describe as describe_table
 from jaxreg.cli.doctor import examine
-from jaxreg.cli.outputs import check_checkpoint, check_output, check_stdout, stream_beside
+from jaxreg.cli.outputs import (
+    check_apart,
+    check_checkpoint,
+    check_output,
+    check_stdout,
+    stream_beside,
+)
 from jaxreg.cli.runtime import Device, running_on
 from jaxreg.cli.settings import model_settings, read_options
+from jaxreg.cli.show import draw
 from jaxreg.cli.show import show as show_model
-from jaxreg.io import Layout, atomic_write
+from jaxreg.io import atomic_write
 from jaxreg.io.cells import require_columns
 from jaxreg.registry.displays import listed_settings
-from jaxreg.tables import Comparison, Result, TableModel, Trainer
-from jaxreg.tables.comparison import ranked
+from jaxreg.tables import TableModel, workflows
 
 app = typer.Typer(
     help="Regression on tables, on a GPU where there is one.",
@@ -47,13 +52,17 @@ ModelFile = Annotated[Path, typer.Argument(help="A file that `jaxreg fit` wrote.
 Target = Annotated[str | None, Option(help="The column to predict; by default the last.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the folds and the random models.")]
 OnDevice = Annotated[Device, Option(help="auto takes a GPU if there is one.")]
-ByMetric = Annotated[ranking.Metric, Option(help="The held-out error to minimise.")]
+ByMetric = Annotated[Metric, Option(help="The held-out error to minimise.")]
 Read = Annotated[
     list[str] | None,
     Option(metavar="NAME=VALUE", help="How to read the file, such as decimal=, or missing=-999."),
 ]
 Drop = Annotated[list[str] | None, Option(help="A column to leave out.")]
 Keep = Annotated[list[str] | None, Option(help="A column to use that looks like an identifier.")]
+Weights = Annotated[str | None, Option(help="A column of weights: k counts as k copies of a row.")]
+Groups = Annotated[str | None, Option(help="A column whose groups are held out together.")]
+Time = Annotated[str | None, Option(help="A column by which held-out rows follow training rows.")]
+LogTarget = Annotated[bool, Option("--log-target", help="Fit the target's logarithm.")]
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -78,20 +87,13 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return app.command()(run)
 
 
-def _training_rows(
-    data: str, target: str | None, *, read: Read, drop: Drop, keep: Keep
-) -> tuple[pd.DataFrame, Layout]:
-    """The rows that have a target, and the columns to use."""
-    table = jaxreg.read_table(data, **read_options(read or ()))
-    layout = Layout.infer(table, target, keep=keep or (), drop=drop or ())
-    return layout.labelled(table), layout
-
-
-@contextlib.contextmanager
-def _watched(time_limit: float | None, checkpoint: Path | None) -> Iterator[None]:
-    saving = jaxreg.checkpoint(checkpoint) if checkpoint else contextlib.nullcontext()
-    with saving, jaxreg.monitor(terminal.step_reporter(), time_limit):
-        yield
+def _save(trained: TableModel, output: Path, *facts: str) -> str:
+    """Write a model file, and give the line that says so."""
+    jaxreg.save(trained, output)
+    facts += (f"size {int(trained.fitted.size):,}", *trained.notes)
+    facts += (listed_settings(trained.settings),) if trained.settings else ()
+    target = trained.encoder.layout.target
+    return terminal.printable(f"Saved {output}: {trained.name} for {target}; {'; '.join(facts)}")
 
 
 @command
@@ -100,7 +102,7 @@ def compare(
     target: Target = None,
     models: Annotated[str, Option(help="Names, separated by commas.")] = _NAMES,
     folds: Annotated[int, Option(min=2)] = 5,
-    metric: ByMetric = ranking.Metric.rmse,
+    metric: ByMetric = Metric.rmse,
     seed: Seed = 0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     device: OnDevice = Device.auto,
@@ -108,51 +110,59 @@ def compare(
     drop: Drop = None,
     keep: Keep = None,
     report: Annotated[Path | None, Option(help="An HTML page to write, with plots.")] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="A model file to write, of the best model.")
+    ] = None,
+    weights: Weights = None,
+    groups: Groups = None,
+    time: Time = None,
+    log_target: LogTarget = False,
+    time_budget: Annotated[
+        float | None, Option(min=0, help="Seconds after which the models left are skipped.")
+    ] = None,
 ) -> None:
     """Cross-validate models on the same folds, and rank them."""
     check_stdout(data)
-    if report:
-        check_output(report, data)
-    names = list(dict.fromkeys(name.strip() for name in models.strip(", ").split(",")))
-    for name in names:
-        registry.recipe_named(name)
-    results: list[Result] = []
+    for path in filter(None, (report, output)):
+        check_output(path, data)
+    if report and output:
+        check_apart(report, output, "The report and the output")
+    names = workflows.model_names(models)
     with running_on(device) as used:
-        rows, layout = _training_rows(data, target, read=read, drop=drop, keep=keep)
-        comparison = Comparison(
-            rows,
-            layout,
-            cv=jaxreg.KFold(folds, seed=seed),
-            seed=seed,
-            metric=metric.value,
-            on_device=functools.partial(running_on, device),
-        )
+        table = jaxreg.read_table(data, **read_options(read or ()))
         label = f"Comparing {len(names)} model{'s' * (len(names) > 1)} on {used}"
-        with contextlib.suppress(KeyboardInterrupt), terminal.progress_bar(label) as progress:
-            for result in comparison.results(names, progress):
-                results.append(result)
-                terminal.tell(ranking.headline(result, metric))
-    results = ranked(results, names, metric.value)
-    setting = ranking.Setting(
-        target=layout.target,
-        rows=len(rows),
-        inputs=len(layout.columns),
-        folds=folds,
-        seed=seed,
-        device=used,
-        metric=metric,
-    )
-    print(ranking.render(results, setting, as_json), flush=True)
-    if report:
-        from jaxreg.cli.report import page  # matplotlib is slow to import
-
-        with running_on(device), atomic_write(report, "w") as file:
-            file.write(page(results, setting, rows, layout))
-    if len(results) < len(names):
-        terminal.tell(f"Interrupted after {len(results)} of {len(names)} models.")
-        raise typer.Exit(_INTERRUPTED)
-    if all(result.status == "failed" for result in results):
-        raise ValueError("Every model failed.")
+        try:
+            with terminal.progress_bar(label) as progress:
+                ranking = workflows.compare(
+                    table,
+                    target,
+                    names,
+                    folds=folds,
+                    metric=metric.value,
+                    weights=weights,
+                    groups=groups,
+                    time=time,
+                    log_target=log_target,
+                    time_budget=time_budget,
+                    drop=drop or (),
+                    keep=keep or (),
+                    seed=seed,
+                    progress=progress,
+                    on_result=lambda result: terminal.tell(headline(result, metric)),
+                )
+        except KeyboardInterrupt:
+            terminal.tell(f"Interrupted after 0 of {len(names)} models.")
+            raise typer.Exit(_INTERRUPTED) from None
+        stream = stream_beside(output) if output else sys.stdout
+        print(render(ranking, as_json), file=stream, flush=True)
+        if report:
+            ranking.report(report)
+        if len(ranking.results) < len(names):
+            raise typer.Exit(_INTERRUPTED)
+        if ranking.results[0].rmse is None:
+            raise ValueError("Every model failed.")
+        if output:
+            terminal.tell(_save(ranking.best, output, f"{ranking.setting.rows:,} rows"))
 
 
 @command
@@ -164,20 +174,27 @@ def fit(
     settings: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Fix one of its settings.")
     ] = None,
-    metric: ByMetric = ranking.Metric.rmse,
+    metric: ByMetric = Metric.rmse,
     seed: Seed = 0,
     device: OnDevice = Device.auto,
     read: Read = None,
     drop: Drop = None,
     keep: Keep = None,
     time_limit: Annotated[
-        float | None, Option(min=0, help="Seconds after which the last fit stops, unfinished.")
+        float | None, Option(min=0, help="Seconds after tuning at which the fit stops, unfinished.")
     ] = None,
     checkpoint: Annotated[
-        Path | None, Option(help="A file in which the last fit saves its steps, and resumes them.")
+        Path | None, Option(help="A file in which the fit saves its steps, and resumes them.")
     ] = None,
+    folds: Annotated[
+        int, Option(min=0, help="Folds for the intervals and importances; 0 for neither.")
+    ] = 5,
+    weights: Weights = None,
+    groups: Groups = None,
+    time: Time = None,
+    log_target: LogTarget = False,
 ) -> None:
-    """Tune what is not set, fit all rows, and save the model."""
+    """Tune what is not set, fit all rows, calibrate intervals, and save the model."""
     registry.recipe_named(model)
     check_stdout(data)
     check_output(output, data)
@@ -185,17 +202,39 @@ def fit(
         check_checkpoint(checkpoint, output, data)
     given = model_settings(settings or ())
     with running_on(device) as used:
-        rows, layout = _training_rows(data, target, read=read, drop=drop, keep=keep)
-        with terminal.progress_bar(f"Fitting {model} on {used}") as progress:
-            trainer = Trainer(
-                model, layout, seed=seed, given=given, progress=progress, metric=metric.value
+        table = jaxreg.read_table(data, **read_options(read or ()))
+        with (
+            terminal.progress_bar(f"Fitting {model} on {used}") as progress,
+            jaxreg.monitor(terminal.step_reporter()),
+        ):
+            trained = workflows.fit(
+                table,
+                target,
+                model,
+                settings=given,
+                folds=folds,
+                metric=metric.value,
+                weights=weights,
+                groups=groups,
+                time=time,
+                log_target=log_target,
+                drop=drop or (),
+                keep=keep or (),
+                seed=seed,
+                time_limit=time_limit,
+                checkpoint=checkpoint,
+                progress=progress,
             )
-            trained = trainer.train(rows, around_fit=_watched(time_limit, checkpoint))
-        jaxreg.save(trained, output)
-        facts = [f"{len(rows):,} rows", f"size {int(trained.fitted.size):,}", *trainer.notes]
-    facts += [listed_settings(trained.settings)] if trained.settings else []
-    saved = f"Saved {output}: {model} for {layout.target}; {'; '.join(facts)}"
-    print(terminal.printable(saved), file=stream_beside(output))
+        rows = len(table) - trained.encoder.layout.n_without_target
+        saved = _save(trained, output, f"{rows:,} rows")
+    print(saved, file=stream_beside(output))
+
+
+def _table_model(path: Path) -> TableModel:
+    trained = jaxreg.load(path, types=registry.classes())
+    if not isinstance(trained, TableModel):
+        raise ValueError(f"{path} holds a model of arrays, with no column names to match.")
+    return trained
 
 
 @command
@@ -205,18 +244,19 @@ def predict(
     output: Annotated[Path | None, Option("-o", "--output", help="By default, stdout.")] = None,
     device: OnDevice = Device.auto,
     read: Read = None,
+    level: Annotated[
+        float | None, Option(help="Add the bounds of intervals that hold this share, such as 0.9.")
+    ] = None,
 ) -> None:
-    """Write a CSV row for each row: prediction, and std where the model has one."""
+    """Write a CSV row for each row: prediction, any bounds, and std where the model has one."""
     check_stdout(data, model)
     if output:
         check_output(output, data, model)
     with running_on(device) as used:
-        trained = jaxreg.load(model, types=registry.classes())
-        if not isinstance(trained, TableModel):
-            raise ValueError(f"{model} holds a model of arrays, with no column names to match.")
+        parts = _table_model(model).predict_parts(data, level, **read_options(read or ()))
         rows = 0
         with atomic_write(output, "w") if output else contextlib.nullcontext(sys.stdout) as file:
-            for i, part in enumerate(trained.predict_parts(data, **read_options(read or ()))):
+            for i, part in enumerate(parts):
                 part.to_csv(file, header=i == 0, index=False, lineterminator="\n")
                 rows += len(part)
     terminal.tell(f"Predicted {rows:,} rows on {used}")
@@ -238,13 +278,22 @@ def describe(
 @command
 def show(
     model: ModelFile,
-    everything: Annotated[bool, Option("--all", help="List every vector.")] = False,
+    everything: Annotated[bool, Option("--all", help="List every vector and input.")] = False,
     device: OnDevice = Device.auto,
+    exact: Annotated[
+        bool, Option("--exact", help="Give an equation ten digits, in the table's order.")
+    ] = False,
+    plot: Annotated[
+        Path | None, Option(help="A .png, .svg or .pdf file to draw the inputs' effects in.")
+    ] = None,
 ) -> None:
-    """Print a model's equation, tree or vectors."""
+    """Print a model's equation, tree or vectors, and which inputs matter."""
     check_stdout(model)
+    if plot:
+        check_output(plot, model)
+        draw(_table_model(model), plot)
     with running_on(device):
-        print(show_model(jaxreg.load(model, types=registry.classes()), everything))
+        print(show_model(jaxreg.load(model, types=registry.classes()), everything, exact))
 
 
 @command

@@ -29,11 +29,17 @@ def check_output(output: Path, *inputs: File) -> None:
 def check_checkpoint(checkpoint: Path, output: Path, *inputs: File) -> None:
     """As `check_output`, for a file that is written many times and read back."""
     check_output(checkpoint, *inputs)
-    ours, other = expanded(checkpoint), expanded(output)
-    if os.path.realpath(ours) == os.path.realpath(other) or _same_file(ours, other):
-        raise ValueError("The checkpoint and the output must be different files.")
+    check_apart(checkpoint, output, "The checkpoint and the output")
+    ours = expanded(checkpoint)
     if is_stream(ours) or (ours.exists() and not ours.is_file()):
         raise ValueError(f"The checkpoint {checkpoint} must be a file, not a stream or a device.")
+
+
+def check_apart(first: Path, second: Path, both: str) -> None:
+    """Refuse two outputs that are one file."""
+    ours, other = expanded(first), expanded(second)
+    if os.path.realpath(ours) == os.path.realpath(other) or _same_file(ours, other):
+        raise ValueError(f"{both} must be different files.")
 
 
 def check_stdout(*inputs: File) -> None:

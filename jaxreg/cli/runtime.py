@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxreg.runtime import device as devices
+from jaxreg.tables.workflows import device_name
 
 
 class Device(enum.StrEnum):
@@ -39,4 +40,4 @@ def running_on(choice: Device) -> Iterator[str]:
     device = find(choice)
     with jax.enable_x64(True), jax.default_device(device):
         devices.profile()  # a faulty file of the user's is one error, not one for each model
-        yield "cpu" if device.platform == "cpu" else f"{device.platform} ({device.device_kind})"
+        yield device_name(device)

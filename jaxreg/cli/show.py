@@ -1,14 +1,21 @@
 """`jaxreg show`: a saved model in the table's own names and units."""
 
+import sys
+from pathlib import Path
+
 import equinox as eqx
+import numpy as np
 
 from jaxreg.cli import terminal
 from jaxreg.core.text import printable, printable_lines
 from jaxreg.registry.displays import Listing, listed_settings, number
-from jaxreg.tables import TableModel
+from jaxreg.runtime.atomic import atomic_write
+from jaxreg.tables import Dependence, Explanation, TableModel
 from jaxreg.tables.display import display
 
 _MOST_ROWS = 20
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_PLAIN_BLOCKS = "12345678"
 
 
 def _listing_text(listing: Listing, everything: bool) -> str:
@@ -19,18 +26,79 @@ def _listing_text(listing: Listing, everything: bool) -> str:
     return f"{text}\n... and {hidden:,} more, which --all lists" if hidden else text
 
 
-def show(model: object, everything: bool) -> str:
-    """The text for what a model file holds. Without `everything`, a long listing is cut short."""
+def _importances(explanation: Explanation, everything: bool) -> str:
+    count = len(explanation.columns) if everything else _MOST_ROWS
+    numbers = zip(explanation.columns, explanation.rises, explanation.spreads, strict=True)
+    rows = [[name, number(rise, 3), number(spread, 2)] for name, rise, spread in numbers]
+    title = f"Rise in the held-out {explanation.metric.upper()} when an input is shuffled:"
+    text = f"{title}\n{terminal.table(['input', 'rise', '± sd'], rows[:count])}"
+    hidden = len(rows) - count
+    return f"{text}\n... and {hidden:,} more, which --all lists" if hidden > 0 else text
+
+
+def _dependence_row(dependence: Dependence, heights: str) -> list[str]:
+    """A number or a date runs from its least value, and levels from that of least prediction."""
+    curve = dependence.to_series()
+    kind = dependence.column.kind
+    order = np.argsort(dependence.predictions if kind == "categorical" else dependence.grid)
+    ends = curve.index[order[[0, -1]]]
+    spell = {"categorical": str, "datetime": lambda day: str(day.date()), "numeric": number}[kind]
+    first, last = map(spell, ends)
+    span = f"{number(curve.min(), 3)} to {number(curve.max(), 3)}"
+    return [dependence.column.name, first, "".join(heights[i] for i in order), last, span]
+
+
+def _dependences(explanation: Explanation) -> str:
+    """A line for each leading input, with a small plot. All the plots share one scale."""
+    is_unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    blocks = _BLOCKS if is_unicode else _PLAIN_BLOCKS
+    everything = np.concatenate([d.predictions for d in explanation.dependences])
+    edges = np.linspace(everything.min(), everything.max(), len(blocks) + 1)[1:-1]
+    rows = [
+        _dependence_row(d, "".join(blocks[i] for i in np.searchsorted(edges, d.predictions)))
+        for d in explanation.dependences
+    ]
+    table = terminal.table(["input", "from", "", "to", "prediction"], rows, left=(0, 2, 3, 4))
+    return f"Mean prediction as one input varies:\n{table}"
+
+
+def _held_out_parts(model: TableModel, everything: bool) -> list[str]:
+    if model.calibration is None:
+        return ["This model has no calibration, and so no intervals or importances."]
+    parts = []
+    if explanation := model.explanation:
+        parts.append(_importances(explanation, everything))
+        parts += [_dependences(explanation)] if explanation.dependences else []
+    return [*parts, f"Intervals are calibrated on {model.calibration.rows:,} held-out rows."]
+
+
+def draw(model: TableModel, path: Path) -> None:
+    """Write the picture of a model's importances and partial dependences."""
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in ("png", "svg", "pdf"):
+        raise ValueError(f"--plot writes a .png, .svg or .pdf file; got {path}.")
+    if model.explanation is None:
+        raise ValueError("This model has no calibration, and so no importances. Fit it again.")
+    with atomic_write(path) as file:
+        model.explanation.figure().savefig(file, format=kind)
+
+
+def show(model: object, everything: bool, exact: bool = False) -> str:
+    """The text for what a model file holds.
+
+    Without `everything`, a long listing is cut short. Without `exact`, an equation is rounded.
+    """
     if not isinstance(model, TableModel):
         return printable_lines(eqx.tree_pformat(model))
     inputs = ", ".join(column.name for column in model.encoder.layout.columns)
     lines = [f"{model.name}: {model.encoder.layout.target} from {inputs}"]
     if model.settings:
         lines.append(f"settings: {listed_settings(model.settings)}")
+    lines += model.notes
     if model.fitted.info.status:
         lines.append(model.fitted.info.message)
     head = "\n".join(map(printable, lines))
-    body = display(model)
+    body = display(model, exact)
     if isinstance(body, Listing):
         body = _listing_text(body, everything)
-    return f"{head}\n\n{printable_lines(body)}"
+    return "\n\n".join([head, printable_lines(body), *_held_out_parts(model, everything)])

@@ -1,6 +1,7 @@
 """Turn a table into the arrays that a model takes, with statistics from training rows only."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, get_args
 
 import equinox as eqx
@@ -154,28 +155,32 @@ class Encoder(eqx.Module):
         table = self.layout.read(table)
         _check_size(self.layout, self.style, len(table))
         X = np.empty((len(table), len(self.fills)), self.layout.dtype)
-        j = 0
-        for column in self.layout.columns:
+        for column, block in _blocks(self):
             cells = table[column.name]
             if not quiet and len(cells) > 1 and cells.isna().all():
                 warn(f"Column {column.name!r} has no values, so the predictions make no use of it.")
-            if column.kind != "categorical":
-                values = _numbers(cells, column)
-                values = np.where(np.isnan(values) | ~self.varies[j], self.fills[j], values)
-                X[:, j] = (values - self.offsets[j]) / self.scales[j]
-                j += 1
-                continue
-            codes = _seen_codes(cells, column, self.counts[column.name], quiet)
-            if self.style == "raw":
-                X[:, j] = np.where(codes < 0, np.nan, codes)
-                j += 1
-                continue
-            indicated = _indicated(self.counts[column.name], self.style)
-            block = slice(j, j + len(indicated))
-            X[:, block] = codes[:, None] == indicated
-            X[codes < 0, block] = self.fills[block]
-            j = block.stop
+            _encode_column(self, column, block, cells, X[:, block], quiet)
         return X
+
+    def varying(self, rows: pd.DataFrame) -> Callable[[str, pd.Series], Float[np.ndarray, "m d"]]:
+        """A function `varied(name, cells)` that gives X for `rows` with other cells in one column.
+
+        The rows are repeated as often as the cells need. The result is what `transform` would give
+        for those rows, but only the features of that column are encoded again.
+
+        Args:
+            rows: Rows as `layout.read` gives them.
+        """
+        X = self.transform(rows, quiet=True)
+        places = {column.name: (column, block) for column, block in _blocks(self)}
+
+        def varied(name: str, cells: pd.Series) -> np.ndarray:
+            column, block = places[name]
+            copies = np.tile(X, (len(cells) // len(X), 1))
+            _encode_column(self, column, block, cells, copies[:, block], quiet=True)
+            return copies
+
+        return varied
 
     def encode(
         self, table: Source, *, quiet: bool = False
@@ -210,6 +215,36 @@ class Encoder(eqx.Module):
         slopes = np.asarray(coef, np.float64) * self.target_scale / self.scales
         constant = float(intercept) * self.target_scale + self.target_offset
         return slopes, constant - float(slopes @ self.offsets)
+
+
+def _blocks(encoder: Encoder) -> Iterator[tuple[Column, slice]]:
+    """Each of the table's columns, with its columns of X."""
+    first = 0
+    for column in encoder.layout.columns:
+        width = 1
+        if column.kind == "categorical" and encoder.style != "raw":
+            width = len(_indicated(encoder.counts[column.name], encoder.style))
+        yield column, slice(first, first + width)
+        first += width
+
+
+def _encode_column(
+    encoder: Encoder, column: Column, block: slice, cells: pd.Series, out: np.ndarray, quiet: bool
+) -> None:
+    """Write a column's features to `out`, which is that block of X."""
+    if column.kind != "categorical":
+        j = block.start
+        values = _numbers(cells, column)
+        values = np.where(np.isnan(values) | ~encoder.varies[j], encoder.fills[j], values)
+        out[:, 0] = (values - encoder.offsets[j]) / encoder.scales[j]
+        return
+    counts = encoder.counts[column.name]
+    codes = _seen_codes(cells, column, counts, quiet)
+    if encoder.style == "raw":
+        out[:, 0] = np.where(codes < 0, np.nan, codes)
+        return
+    out[:] = codes[:, None] == _indicated(counts, encoder.style)
+    out[codes < 0] = encoder.fills[block]
 
 
 def _seen_codes(cells: pd.Series, column: Column, counts: np.ndarray, quiet: bool) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Displays: a fit as text, in the names and units of the table that it was fitted on."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -13,6 +14,14 @@ from jaxreg.core.hyper import hyperparameters
 from jaxreg.core.text import printable
 
 F = TypeVar("F")
+
+
+class Spreads(NamedTuple):
+    """How the training rows vary, in the table's units."""
+
+    means: Float[np.ndarray, " d"]
+    deviations: Float[np.ndarray, " d"]
+    target_deviation: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,6 +41,8 @@ class Units:
         target_scale: What the target was then divided by.
         decode_target: Maps predictions to the target's units.
         decode_linear: Maps a linear fit's coefficients and intercept to the table's units.
+        spreads: The features' means and deviations, by which terms are ranked and rounded, or None
+            if an equation is to be given in full.
     """
 
     target: str
@@ -44,6 +55,7 @@ class Units:
     target_scale: float
     decode_target: Callable[[np.ndarray], np.ndarray]
     decode_linear: Callable[[np.ndarray, float], tuple[np.ndarray, float]]
+    spreads: Spreads | None = None
 
     @property
     def unchanged(self) -> bool:
@@ -80,6 +92,44 @@ def equation(left: str, intercept: float, terms: Iterable[tuple[str, float]]) ->
     lines = [f"{left} = {intercept:.10g}"]
     lines += [f"    {'-' if c < 0 else '+'} {abs(c):.10g} * {name}" for name, c in terms if c]
     return "\n".join(map(printable, lines))
+
+
+class Term(NamedTuple):
+    """A coefficient, times a product of features, each of which is given with its power."""
+
+    name: str
+    coefficient: float
+    powers: Mapping[int, int]
+
+
+def ranked_equation(left: str, intercept: float, terms: Sequence[Term], units: Units) -> str:
+    """An `equation` whose terms are ranked by how much they vary, and have no needless digits.
+
+    Each number keeps three digits, and as many more as keep its term right to about a thousandth of
+    the target's deviation. Large terms that nearly cancel, as those of a date do, need many.
+    """
+    if units.spreads is None:
+        return equation(left, intercept, [(term.name, term.coefficient) for term in terms])
+    means, deviations, target_deviation = units.spreads
+    sizes = np.hypot(means, deviations)
+
+    def size(term: Term) -> float:
+        return abs(term.coefficient) * math.prod(sizes[j] ** p for j, p in term.powers.items())
+
+    def variation(term: Term) -> float:
+        shares = [p * deviations[j] / sizes[j] for j, p in term.powers.items() if sizes[j]]
+        return size(term) * math.hypot(*shares)
+
+    # Behind a GLM's link, the terms are not in the target's units.
+    unit = min(target_deviation, max(map(variation, terms), default=0))
+
+    def rounded(value: float, size: float) -> float:
+        needed = math.ceil(math.log10(size / unit)) + 4 if 0 < unit < size < math.inf else 3
+        return float(f"{value:.{min(needed, 10) if unit else 10}g}")
+
+    ranked = sorted(terms, key=variation, reverse=True)
+    shown = [(term.name, rounded(term.coefficient, size(term))) for term in ranked]
+    return equation(left, rounded(intercept, abs(intercept)), shown)
 
 
 def weighted_centers(

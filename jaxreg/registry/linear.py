@@ -17,7 +17,7 @@ from jaxreg.models.linear import LinearRegression, Ridge
 from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.predictors import LinearFit
 from jaxreg.penalties import L2
-from jaxreg.registry.displays import Units, equation
+from jaxreg.registry.displays import Term, Units, ranked_equation
 from jaxreg.registry.entries import register
 from jaxreg.registry.recipes import Grid, Recipe, Rows, decades
 from jaxreg.registry.sweeps import Sweep, Swept, cast_like, in_closed_form
@@ -28,7 +28,8 @@ from jaxreg.solvers.linear import lasso, leave_one_out
 
 def _show_linear(fitted: LinearFit, units: Units, left: str | None = None) -> str:
     slopes, intercept = units.decode_linear(np.asarray(fitted.coef), float(fitted.intercept))
-    text = equation(left or units.target, intercept, zip(units.factors, slopes, strict=True))
+    terms = [Term(name, slopes[j], {j: 1}) for j, name in enumerate(units.factors)]
+    text = ranked_equation(left or units.target, intercept, terms, units)
     if not isinstance(fitted, HasSummary):
         return text
     summary = fitted.summary(units.features)
@@ -153,10 +154,11 @@ def _show_polynomial(fitted: BasisFit, units: Units) -> str:
     for powers, coef in in_table_units.monomials().items():
         named = zip(units.factors, powers, strict=True)
         if factors := [name if power == 1 else f"{name}^{power}" for name, power in named if power]:
-            terms.append((" * ".join(factors), coef * units.target_scale))
+            used = {j: power for j, power in enumerate(powers) if power}
+            terms.append(Term(" * ".join(factors), coef * units.target_scale, used))
         else:
             intercept += coef * units.target_scale
-    return equation(units.target, intercept, terms)
+    return ranked_equation(units.target, intercept, terms, units)
 
 
 register(

@@ -95,10 +95,13 @@ class TimeFolds:
     Args:
         n_folds: The number of folds. Each block holds a share 1 / (n_folds + 1) of the rows.
         gap: How many rows are left out between the training rows and the block.
+        times: Each row's time, for rows in any order. Rows of one time then stay together, and the
+            blocks and the gap count distinct times in place of rows.
     """
 
     n_folds: int = 5
     gap: int = 0
+    times: Input = None
 
     def splits(self, n: int) -> Iterator[Split]:
         """The numbers of each fold's training rows and test rows.
@@ -106,12 +109,21 @@ class TimeFolds:
         Args:
             n: The number of rows.
         """
-        _require_count(self.n_folds, n - 1, "rows after the first")
+        if self.times is not None and np.shape(self.times) != (n,):
+            raise ValueError(f"times must have shape ({n},); got {np.shape(self.times)}.")
+        times = np.arange(n) if self.times is None else np.asarray(self.times)
+        if (times != times).any():
+            raise ValueError("times must have a value for every row.")
+        distinct, place = np.unique(times, return_inverse=True)
+        count = len(distinct)
+        unit = "rows" if self.times is None else "times"
+        _require_count(self.n_folds, count - 1, f"{unit} after the first")
         if self.gap < 0:
             raise ValueError(f"gap must not be negative; got {self.gap}.")
-        size = n // (self.n_folds + 1)
-        for first in range(n - self.n_folds * size, n, size):
-            yield np.arange(first - self.gap), np.arange(first, first + size)
+        size = count // (self.n_folds + 1)
+        for first in range(count - self.n_folds * size, count, size):
+            block = (first <= place) & (place < first + size)
+            yield np.flatnonzero(place < first - self.gap), np.flatnonzero(block)
 
 
 class Folds(eqx.Module):

@@ -122,16 +122,20 @@ def run_folds(
 
 
 def score_folds(
-    wanted: Sequence[Metric], y: np.ndarray, folds: Folds, predictions: Float[np.ndarray, "k t"]
+    wanted: Sequence[Metric],
+    y: np.ndarray,
+    folds: Folds,
+    predictions: Float[np.ndarray, "k t"],
+    w: Float[np.ndarray, " n"],
 ) -> dict[str, Float[Array, " k"]]:
     """The scores that `cross_validate` would give these predictions of the rows `folds.test`."""
-    weights = folds.test_real.astype(y.dtype)
+    weights = (w[folds.test] * folds.test_real).astype(y.dtype)
     scores = {}
     for metric in wanted:
-        computed = pooling.stand_in(metric, y, np.ones(len(y)), folds)
+        computed = pooling.stand_in(metric, y, w, folds)
         results = [
-            score(computed, None, X=None, y=y[rows], prediction=prediction, w=w)
-            for rows, prediction, w in zip(folds.test, predictions, weights, strict=True)
+            score(computed, None, X=None, y=y[rows], prediction=prediction, w=counts)
+            for rows, prediction, counts in zip(folds.test, predictions, weights, strict=True)
         ]
         stacked = jax.tree.map(lambda *each: np.stack(each), *results)
         scores[name_of(metric)] = pooling.settled(metric, computed, stacked)

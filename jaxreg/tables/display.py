@@ -1,19 +1,37 @@
 """A `TableModel`'s fit, described by the display that was registered for it."""
 
+import dataclasses
+
 import equinox as eqx
 
 from jaxreg import registry
 from jaxreg.io.encoder import Encoder, Feature
-from jaxreg.registry.displays import Listing, Units
+from jaxreg.registry.displays import Listing, Spreads, Units
 from jaxreg.tables.table_model import TableModel
 
 
-def display(model: TableModel) -> str | Listing:
-    """The fit in the table's names and units or, if it has no display, its fields."""
+def display(model: TableModel, exact: bool = False) -> str | Listing:
+    """The fit in the table's names and units or, if it has no display, its fields.
+
+    Unless it is to be `exact`, an equation's terms are ranked and rounded.
+    """
     describe = registry.display_of(model.fitted, model.name)
     if describe is None:
         return eqx.tree_pformat(model.fitted)
-    return describe(model.fitted, _units(model.encoder))
+    units = _units(model.encoder)
+    spreads = None if exact else _spreads(model, units)
+    target = model.scale.label(units.target)
+    return describe(model.fitted, dataclasses.replace(units, target=target, spreads=spreads))
+
+
+def _spreads(model: TableModel, units: Units) -> Spreads | None:
+    if (moments := model.moments) is None:
+        return None
+    return Spreads(
+        moments.means * units.scales + units.offsets,
+        moments.deviations * units.scales,
+        moments.target_deviation * units.target_scale,
+    )
 
 
 def _units(encoder: Encoder) -> Units:

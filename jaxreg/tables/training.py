@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -14,43 +14,51 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxreg.core.base import Fitted, Model
 from jaxreg.core.errors import quietly
 from jaxreg.core.hyper import hyperparameters, replace
+from jaxreg.core.info import Status
 from jaxreg.design import weighted_mean
 from jaxreg.io.encoder import Encoder, Style
-from jaxreg.io.layout import Layout
+from jaxreg.io.layout import Layout, target_values
 from jaxreg.losses import Expectile, Loss, Quantile
 from jaxreg.registry import recipe_named
 from jaxreg.registry.recipes import Grid, Rows
 from jaxreg.runtime import keys
 from jaxreg.selection.batching import Progress
-from jaxreg.selection.folds import KFold
+from jaxreg.selection.folds import make_folds
 from jaxreg.selection.metrics import Metric
 from jaxreg.selection.search import Search, grid_search
+from jaxreg.solvers.driver import monitor
+from jaxreg.tables.assessment import Assessment, assess_by_refitting
+from jaxreg.tables.held_out import Encoded, Error, check_error
+from jaxreg.tables.moments import Moments
+from jaxreg.tables.roles import Roles, tuning_splitter, weights_of
 from jaxreg.tables.table_model import TableModel, check_levels
+from jaxreg.tables.targets import TargetScale
 
 Settings = dict[str, object]
 """Values of a model's fields, by a name such as "C" or "kernel.lengthscale"."""
-Error = Literal["rmse", "mae"]
-"""The errors by which a model can be tuned and ranked."""
 
 
-def check_error(metric: str) -> None:
-    if metric not in ("rmse", "mae"):
-        raise ValueError(f'metric must be "rmse" or "mae"; got {metric!r}.')
+def encoded(
+    table: pd.DataFrame, layout: Layout, style: Style, roles: Roles, scale: TargetScale
+) -> Encoded:
+    """Learn an encoding from rows that have a target, and apply it.
 
-
-class Encoded(NamedTuple):
-    """Training rows as arrays, and the encoder that was learned from them."""
-
-    encoder: Encoder
-    X: np.ndarray
-    y: np.ndarray
-
-
-def encoded(table: pd.DataFrame, layout: Layout, style: Style) -> Encoded:
-    """Learn an encoding from `table` and apply it. Only the "one-hot" style standardises."""
+    Only the "one-hot" style standardises.
+    """
+    seen = table
+    if scale.kind != "plain":
+        seen = table.copy(deep=False)
+        seen[layout.target] = scale.forward(target_values(table[layout.target]))
     scaled = style == "one-hot"
-    encoder = Encoder.fit(table, layout, style=style, standardize=scaled, standardize_target=scaled)
-    return Encoded(encoder, *encoder.encode(table))
+    encoder = Encoder.fit(seen, layout, style=style, standardize=scaled, standardize_target=scaled)
+    return Encoded(encoder, *encoder.encode(seen), table, roles)
+
+
+class Tuned(NamedTuple):
+    """A model that is ready to fit, and its settings, given or chosen."""
+
+    model: Model
+    settings: Settings
 
 
 @dataclasses.dataclass
@@ -66,6 +74,7 @@ class Trainer:
         progress: Called with the number of tuning fits that are done, and their total.
         metric: The held-out error that tuning minimises: "rmse" or "mae". A model of a quantile or
             an expectile is tuned on its own loss, since neither error is least at its answer.
+        scale: The scale on which the model sees the target.
 
     Attributes:
         notes: What a user should know of the training so far, such as that it used a sample.
@@ -78,81 +87,128 @@ class Trainer:
     most_rows: int | None = None
     progress: Progress | None = None
     metric: Error = "rmse"
+    scale: TargetScale = dataclasses.field(default_factory=TargetScale)
     notes: list[str] = dataclasses.field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         check_error(self.metric)
 
     def train(
-        self, table: pd.DataFrame, around_fit: contextlib.AbstractContextManager | None = None
+        self,
+        table: pd.DataFrame,
+        around_fit: contextlib.AbstractContextManager | None = None,
+        *,
+        roles: Roles | None = None,
+        folds: int = 5,
+        time_limit: float | None = None,
     ) -> TableModel:
-        """Learn the encoding, the settings and the fit, with 64-bit types enabled.
+        """Learn the encoding, the settings, the fit and its intervals, with 64-bit types enabled.
 
         Args:
             table: The training rows.
             around_fit: A context for the one fit that follows tuning, such as `jaxreg.monitor`.
+            roles: The weights, groups or times of the rows that have a target.
+            folds: The tuned model is fitted again without each of so many folds, for its intervals
+                and importances. With 0 it has neither.
+            time_limit: So many seconds after tuning, a running solver stops.
         """
-        training = encoded(table, self.layout, recipe_named(self.name).style)
+        rows = self.layout.labelled(table)
+        style = recipe_named(self.name).style
+        training = self._capped(encoded(rows, self.layout, style, roles or Roles(), self.scale))
+        if folds and not training.roles.shuffles:
+            # Too few groups or times are refused before the work starts.
+            make_folds(training.roles.splitter(folds, self.seed), len(training.y))
         with jax.enable_x64(True):
-            fitted, settings = self._fit(training, around_fit)
-        return TableModel(training.encoder, fitted, self.name, settings)
+            tuned = self._tuned(training)
+            with monitor(time_limit=time_limit):
+                with around_fit or contextlib.nullcontext():
+                    fitted = self._fit(tuned.model, training)
+                assessment = self._assessed(tuned.model, fitted, training, folds)
+        for note in assessment.notes:
+            self._note(note)
+        return TableModel(
+            training.encoder,
+            fitted,
+            self.name,
+            tuned.settings,
+            scale=self.scale,
+            calibration=assessment.calibration,
+            explanation=assessment.explanation,
+            moments=Moments.of(training),
+            notes=tuple(self.notes),
+        )
 
-    def _fit(
-        self, training: Encoded, around_fit: contextlib.AbstractContextManager | None = None
-    ) -> tuple[Fitted, Settings]:
-        """The fit to rows that are encoded already, and its settings, given or tuned."""
-        nominal = tuple(np.flatnonzero(training.encoder.nominal).tolist())
-        rows = Rows(training.X, training.y, nominal)
-        if self.most_rows and len(rows.y) > self.most_rows:
-            self._note(f"trained on {self.most_rows:,} rows")
-            rows = self._sample(rows, self.most_rows)
-        model = replace(recipe_named(self.name).model(rows), self.given)
+    def _assessed(self, model: Model, fitted: Fitted, training: Encoded, folds: int) -> Assessment:
+        if folds and fitted.info.status == Status.TIME_LIMIT:
+            return Assessment(notes=("no intervals or importances: the fit is unfinished",))
+        weights = weights_of(training.roles, len(training.y))
+
+        def fit(kept: np.ndarray) -> Fitted:
+            # Rows of weight 0 keep the shapes, and so the programs, of the fit to all rows.
+            return self._fit(model, training._replace(roles=Roles(weights * kept)))
+
+        return assess_by_refitting(
+            fit, training, self.scale, folds=folds, metric=self.metric, seed=self.seed
+        )
+
+    def _capped(self, training: Encoded) -> Encoded:
+        """The rows to train on: all, or a sample of `most_rows`."""
+        if not self.most_rows or len(training.y) <= self.most_rows:
+            return training
+        self._note(f"trained on {self.most_rows:,} rows")
+        return self._sample(training, self.most_rows)
+
+    def _fit(self, model: Model, training: Encoded) -> Fitted:
+        key = keys.seeded(self.seed)
+        return model.fit(training.X, training.y, training.roles.weights, key=key)
+
+    def _tuned(self, training: Encoded) -> Tuned:
+        """The recipe's model for these rows, with the settings that a search chose for it."""
+        recipe, rows = recipe_named(self.name), _rows(training)
+        model = replace(recipe.model(rows), self.given)
         check_levels(model, training.encoder)
         key = keys.seeded(self.seed)
-        model, chosen = self._tuned(model, rows, key)
-        with around_fit or contextlib.nullcontext():
-            return model.fit(rows.X, rows.y, key=key), {**self.given, **chosen}
-
-    def _tuned(self, model: Model, rows: Rows, key: PRNGKeyArray) -> tuple[Model, Settings]:
-        """The model to fit to all rows, and the settings that a search chose for it."""
-        recipe = recipe_named(self.name)
         grid = _left_open(recipe.grid(rows), model, self.given)
         if len(rows.y) > recipe.tuning_rows:
-            rows = self._sample(rows, recipe.tuning_rows)
-            pretuned = recipe.pretune(model, rows, key)
+            training = self._sample(training, recipe.tuning_rows)
+            pretuned = recipe.pretune(model, _rows(training), key)
             if grid or pretuned is not model:
                 self._note(f"tuned on {recipe.tuning_rows:,} rows")
             model = pretuned
         if not grid:
-            return model, {}
-        search = self._search(model, grid, rows, key)
-        return search.model, search.settings
+            return Tuned(model, dict(self.given))
+        search = self._search(model, grid, training, key)
+        return Tuned(search.model, {**self.given, **search.settings})
 
-    def _search(self, model: Model, grid: Grid, rows: Rows, key: PRNGKeyArray) -> Search:
-        n = len(rows.y)
+    def _search(self, model: Model, grid: Grid, training: Encoded, key: PRNGKeyArray) -> Search:
+        n = len(training.y)
         if n < 3:
             raise ValueError(f"Tuning {self.name} needs 3 rows or more; got {n}.")
-        folds = KFold(min(n, 5) if n < 200 else 3, seed=self.seed)
         with quietly():  # a candidate that does not converge just loses
             return grid_search(
                 model,
                 grid,
-                rows.X,
-                rows.y,
-                cv=folds,
+                training.X,
+                training.y,
+                training.roles.weights,
+                cv=tuning_splitter(training.roles, min(n, 5) if n < 200 else 3, self.seed),
                 metric=_own_metric(model) or self.metric,
                 key=key,
                 refit=False,
                 progress=self.progress,
             )
 
-    def _sample(self, rows: Rows, count: int) -> Rows:
-        kept = np.sort(np.random.default_rng(self.seed).permutation(len(rows.y))[:count])
-        return rows._replace(X=rows.X[kept], y=rows.y[kept])
+    def _sample(self, training: Encoded, count: int) -> Encoded:
+        order = np.random.default_rng(self.seed).permutation(len(training.y))
+        return training.take(np.sort(order[:count]))
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+def _rows(training: Encoded) -> Rows:
+    return Rows(training.X, training.y, tuple(np.flatnonzero(training.encoder.nominal).tolist()))
 
 
 @runtime_checkable

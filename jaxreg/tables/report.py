@@ -1,10 +1,9 @@
-"""`jaxreg compare --report`: one page that needs no other file, and runs no script."""
+"""The report of a comparison: one page that needs no other file, and runs no script."""
 
 import base64
 import io
 import platform
 import warnings
-from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.metadata import version
 
@@ -14,12 +13,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from jaxreg import __version__, plot
-from jaxreg.cli import compare, terminal
 from jaxreg.core.errors import DataWarning
-from jaxreg.io import Layout
-from jaxreg.io.layout import numeric_values, target_values
-from jaxreg.registry.displays import setting_text
-from jaxreg.tables import Result
+from jaxreg.io.layout import Layout, numeric_values, target_values
+from jaxreg.registry.displays import number, setting_text
+from jaxreg.tables import markup
+from jaxreg.tables.assessment import Assessment
+from jaxreg.tables.comparison import Result
+from jaxreg.tables.held_out import Error
+from jaxreg.tables.markup import tag
+from jaxreg.tables.ranking import Ranking
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff;
@@ -28,21 +30,13 @@ div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #ddd;
          text-align: left; vertical-align: top }
-.numbers :is(th, td):not(:first-child, :last-child) { text-align: right }
+.ranking :is(th, td):not(:first-child, :nth-last-child(-n + 2)),
+.numbers :is(th, td):not(:first-child) { text-align: right }
+:is(.ranking, .numbers) :is(th, td) { white-space: nowrap }
 img { max-width: 100% }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_CORRELATED = 20
-
-
-def _tag(name: str, text: object) -> str:
-    return f"<{name}>{escape(terminal.printable(text))}</{name}>"
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]], kind: str = "") -> str:
-    lines = ["".join(_tag("th", cell) for cell in header)]
-    lines += ["".join(_tag("td", cell) for cell in row) for row in rows]
-    return f'<div><table class="{kind}"><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
 
 
 def _picture(figure: Figure, description: str) -> str:
@@ -55,7 +49,7 @@ def _picture(figure: Figure, description: str) -> str:
     return f'<img alt="{escape(description)}" src="{source}">'
 
 
-def _fold_spread(scored: list[Result], metric: compare.Metric) -> str:
+def _fold_spread(scored: list[Result], metric: Error) -> str:
     figure = Figure((8, 1 + 0.28 * len(scored)), layout="constrained")
     ax = figure.subplots()
     errors = [getattr(result, f"fold_{metric}") for result in scored]
@@ -76,8 +70,10 @@ def _fold_spread(scored: list[Result], metric: compare.Metric) -> str:
 def _errors(y: np.ndarray, best: Result, target: str) -> str:
     figure = Figure((9, 4), layout="constrained")
     first, second = figure.subplots(1, 2)
-    plot.predicted_against_true(y, best.predictions, name=target, ax=first)
-    plot.residuals(y, best.predictions, name=target, ax=second)
+    predictions = np.asarray(best.predictions)
+    tested = ~np.isnan(predictions)  # folds in time order never test the earliest rows
+    plot.predicted_against_true(y[tested], predictions[tested], name=target, ax=first)
+    plot.residuals(y[tested], predictions[tested], name=target, ax=second)
     return _picture(figure, "Held-out predictions against the target, and their residuals")
 
 
@@ -93,7 +89,7 @@ def _correlations(table: pd.DataFrame, layout: Layout) -> list[str]:
         warnings.simplefilter("ignore", DataWarning)  # a constant column is left blank
         plot.correlation_map(values, names, ax=figure.subplots())
     about = f"The target and {len(names) - 1} numeric inputs, in {len(values):,} complete rows."
-    return [_tag("h2", "Correlations"), _tag("p", about), _picture(figure, about)]
+    return [tag("h2", "Correlations"), tag("p", about), _picture(figure, about)]
 
 
 def _choices(result: Result) -> list[list[str]]:
@@ -104,33 +100,57 @@ def _choices(result: Result) -> list[list[str]]:
     ]
 
 
-def page(
-    ranked: list[Result], setting: compare.Setting, table: pd.DataFrame, layout: Layout
-) -> str:
-    """The ranking, the folds' spread, the winner's errors, the tuned settings and the versions."""
-    scored = [result for result in ranked if result.rmse is not None]
+def _explanation(assessment: Assessment, name: str) -> list[str]:
+    parts = [tag("h2", f"Which inputs matter to {name}")]
+    if (found := assessment.explanation) is None:
+        return parts + [tag("p", note) for note in assessment.notes]
+    error = found.metric.upper()
+    about = (
+        f"Each bar is the rise in the held-out {error} when that input is shuffled, with its "
+        "standard deviation over folds and shuffles. Inputs that carry the same information share "
+        "the credit. Each panel below is the mean prediction with one input set to a value and the "
+        "rest left as they are: it describes the model, and need not be a cause."
+    )
+    picture = _picture(found.figure(), "The inputs' importances and partial dependences")
+    numbers = zip(found.columns, found.rises, found.spreads, strict=True)
+    rows = [[column, number(rise, 3), number(spread, 2)] for column, rise, spread in numbers]
+    table = markup.table(["input", f"rise in {error}", "± sd"], rows, "numbers")
+    listing = f"<details>{tag('summary', 'Every input, in numbers')}{table}</details>"
+    return [*parts, tag("p", about), picture, listing]
+
+
+def page(ranking: Ranking) -> str:
+    """The ranking, the folds' spread, the winner's errors and inputs, settings and versions."""
+    with ranking.comparison.on_device():
+        return _page(ranking)
+
+
+def _page(ranking: Ranking) -> str:
+    setting, table, layout = ranking.setting, ranking.comparison.table, ranking.comparison.layout
+    scored = [result for result in ranking.results if result.rmse is not None]
     title = f"Models of {layout.target}"
-    parts = [_tag("h1", title), _tag("p", setting.title), _tag("h2", "Ranking")]
-    rows = [compare.cells(result, setting.metric) for result in ranked]
-    parts.append(_table(compare.header(setting.metric), rows, "numbers"))
-    parts += [_tag("p", note) for note in compare.notes(ranked)]
+    parts = [tag("h1", title), tag("p", setting.title), tag("h2", "Ranking")]
+    parts.append(markup.table(*ranking.cells(), "ranking"))
+    parts += [tag("p", note) for note in ranking.notes]
     if scored:
-        parts += [_tag("h2", "Spread over the folds"), _fold_spread(scored, setting.metric)]
-        parts.append(_tag("h2", f"Held-out predictions of {scored[0].name}"))
-        y = target_values(table[layout.target])
-        parts.append(_errors(y, scored[0], layout.target))
+        best = scored[0]
+        with_mean = [result for result in ranking.rows if result.rmse is not None]
+        parts += [tag("h2", "Spread over the folds"), _fold_spread(with_mean, setting.metric)]
+        parts.append(tag("h2", f"Held-out predictions of {best.name}"))
+        parts.append(_errors(target_values(table[layout.target]), best, layout.target))
+        parts += _explanation(ranking.comparison._assessment(best.name), best.name)
     parts += _correlations(table, layout)
     if tuned := [row for result in scored for row in _choices(result)]:
-        parts.append(_tag("h2", "Chosen hyperparameters"))
-        parts.append(_tag("p", "Each fold tunes its own, in the units that the model sees."))
-        parts.append(_table(["model", "setting", "value in each fold"], tuned))
+        parts.append(tag("h2", "Chosen hyperparameters"))
+        parts.append(tag("p", "Each fold tunes its own, in the units that the model sees."))
+        parts.append(markup.table(["model", "setting", "value in each fold"], tuned))
     facts = {"device": setting.device, "seed": setting.seed, "jaxreg": __version__}
     facts |= {name: version(name) for name in ("jax", "equinox", "optax", "numpy", "pandas")}
     facts["Python"] = platform.python_version()
-    parts += [_tag("h2", "Setting"), _table(list(facts), [list(facts.values())])]
+    parts += [tag("h2", "Setting"), markup.table(list(facts), [list(facts.values())])]
     head = (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
     )
-    return "\n".join([head, _tag("title", title), f"<style>{_STYLE}</style>", *parts, "</html>\n"])
+    return "\n".join([head, tag("title", title), f"<style>{_STYLE}</style>", *parts, "</html>\n"])
