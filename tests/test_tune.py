@@ -94,7 +94,7 @@ def test_the_evidence_reaches_the_optimum_of_the_model_s_own_search():
             {"metric": "deviance", "over": "family.overdispersion"},
             'cannot judge family.overdispersion.*"log_density"',
         ),
-        (jaxreg.GLM("tweedie"), {"metric": "deviance"}, 'cannot judge family.power.*"mse"'),
+        (jaxreg.GLM("tweedie"), {"metric": "deviance"}, 'cannot judge family.power.*"log_density"'),
     ],
 )
 def test_mistakes_are_named(model, options, message):

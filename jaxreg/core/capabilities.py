@@ -43,6 +43,12 @@ class MayLackStd(Protocol):
 
 
 @runtime_checkable
+class _MayLackInterval(Protocol):
+    @property
+    def has_interval(self) -> bool: ...
+
+
+@runtime_checkable
 class HasEvidence(Protocol):
     """The fit of a Bayesian model, which `tune(metric="evidence")` can judge."""
 
@@ -143,6 +149,8 @@ def has_intervals(fitted: object) -> TypeGuard[PredictsInterval]:
     Args:
         fitted: A fit of any class.
     """
+    if isinstance(fitted, _MayLackInterval) and not fitted.has_interval:
+        return False
     return isinstance(fitted, PredictsInterval) and not _lacks_std(fitted)
 
 

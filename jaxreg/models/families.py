@@ -278,7 +278,8 @@ class NegativeBinomial(_NonNegative):
     """Counts, with variance mean + overdispersion mean².
 
     Args:
-        overdispersion: The factor of mean², which statsmodels calls alpha. It is not estimated.
+        overdispersion: The factor of mean², which statsmodels calls alpha.
+            `GLM(fit_overdispersion=True)` estimates it.
     """
 
     overdispersion: Hyper = hyper(POSITIVE, 1.0)

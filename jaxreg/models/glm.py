@@ -19,14 +19,14 @@ from jaxreg.core.errors import FitError, is_quiet, warn
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, flag, hyper, option, tolerance
 from jaxreg.core.info import Status
 from jaxreg.design import Matrix, as_design, resident
-from jaxreg.models.families import FAMILIES, Family
+from jaxreg.models import overdispersion
+from jaxreg.models.families import FAMILIES, Family, NegativeBinomial
 from jaxreg.models.glm_fit import GLMFit, as_offset, refuse_targets
 from jaxreg.models.glm_statistics import glm_statistics
 from jaxreg.models.lasso import alpha_by_feature
 from jaxreg.models.links import LINKS, Link
-from jaxreg.models.summary import (
-    listing,
-)
+from jaxreg.models.sandwich import COV_TYPES, WEIGHT_TYPES, Assumptions, assumptions
+from jaxreg.models.summary import listing
 from jaxreg.runtime import memory, program, shapes
 from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import matmul
@@ -75,6 +75,11 @@ class GLM(Model[GLMFit]):
         penalty_factor: Multiplies alpha for each feature. 0 leaves a feature unpenalised.
         inference: False saves the time that an unpenalised fit spends on the standard errors for
             `summary`.
+        weight_type: What a weight means to the standard errors. With "frequency", a row of weight k
+            is k observations. With "variance", it is one observation with 1/k of the variance.
+        cov_type: "HC0", "HC1", "HC2" or "HC3" bases tests and intervals on those robust errors.
+        fit_overdispersion: Whether to estimate the negative binomial's overdispersion by maximum
+            likelihood. The family's own value is then only the start.
 
     Examples:
         >>> import jaxreg, numpy as np
@@ -95,6 +100,9 @@ class GLM(Model[GLMFit]):
     max_iter: int = option(100, least=1)
     penalty_factor: Hyper = hyper(NON_NEGATIVE, None, vector=True)
     inference: bool = flag(True)
+    weight_type: str = option("frequency", choices=WEIGHT_TYPES)
+    cov_type: str | None = option(None, choices=COV_TYPES)
+    fit_overdispersion: bool = flag(False)
 
     _ladder = shapes.FEW_PASSES
 
@@ -105,6 +113,11 @@ class GLM(Model[GLMFit]):
                     f"GLM: {name} must be one of {', '.join(map(repr, table))}, or an instance of "
                     f"{name.title()}; got {value!r}."
                 )
+        if self.fit_overdispersion and type(self.family) is not NegativeBinomial:
+            raise ValueError(
+                'GLM: fit_overdispersion needs family="negative_binomial"; got '
+                f"{type(self.family).__name__}."
+            )
 
     def _stores(self) -> checks.Stores:
         return checks.ALL_STORES
@@ -116,22 +129,25 @@ class GLM(Model[GLMFit]):
         sample_weight: Input = None,
         key: PRNGKeyArray | None = None,
         offset: Input = None,
+        clusters: Input = None,
     ) -> GLMFit:
         """Fit the model, as `Model.fit` does.
 
         Args:
             X: The rows, of shape (n, features). Without `y`, an iterable of batches.
             y: The targets, which must be possible under the family.
-            sample_weight: A weight of k counts as k copies of its row. For the binomial family, it
+            sample_weight: The weight of each row: see `weight_type`. For the binomial family, it
                 is the row's number of trials.
             key: Has no effect.
             offset: Added to each row's linear predictor, such as the log of its exposure.
+            clusters: A label for each row. Tests and intervals then allow for any correlation
+                among the rows that share one.
         """
-        fit = functools.partial(_fit, offset=offset, uncast=self)
+        fit = functools.partial(_fit, offset=offset, clusters=clusters, uncast=self)
         return self._checked_fit(fit, X, y, sample_weight, key)
 
     def _fit(self, data: Data, key: PRNGKeyArray) -> GLMFit:
-        return _fit(self, data, key, offset=None, uncast=self)
+        return _fit(self, data, key, offset=None, clusters=None, uncast=self)
 
 
 class _Route(NamedTuple):
@@ -178,21 +194,30 @@ def _require_memory(X: Matrix, wide: bool) -> None:
     memory.require(needed, f"A GLM on {n:,} x {d:,}", instead, X.dtype)
 
 
-def _fit(model: GLM, data: Data, key: PRNGKeyArray, *, offset: Input, uncast: GLM) -> GLMFit:
+def _fit(
+    model: GLM, data: Data, key: PRNGKeyArray, *, offset: Input, clusters: Input, uncast: GLM
+) -> GLMFit:
     """`uncast` is the model as the user built it, whose values are known even under `jit`."""
     route = _route(uncast, data.X)
     _require_memory(data.X, route.wide)
     if offset is not None:
         offset = shapes.padded(as_offset(offset, data.n_given, data.X.dtype), len(data.y))
+    weight_type = "trials" if model.family.weights_are_trials else model.weight_type
+    assumed = assumptions(weight_type, model.cov_type, clusters, data)
     problem, accepted, sound = _pose(model, data, offset, route)
     refuse_targets(model.family, data.y, accepted)
     problem = dataclasses.replace(problem, X=data.X)
+    verdict = None
+    if model.fit_overdispersion:
+        problem, verdict = overdispersion.estimated(problem, assumed)
     fitted, diagnosis = _conclude(
         problem,
         *glm.solve(problem),
         sound=sound,
         penalised=route.penalised,
         has_offset=offset is not None,
+        assumed=assumed,
+        verdict=verdict,
     )
     if not (is_quiet() or any(map(is_traced, diagnosis))):
         _report(diagnosis)
@@ -242,6 +267,7 @@ class _Diagnosis(NamedTuple):
     separating: Bool[Array, " d"]
     blocked: Bool[Array, ""]
     collinear: Bool[Array, " d"]
+    no_overdispersion: Bool[Array, ""]
 
 
 @program
@@ -253,11 +279,16 @@ def _conclude(
     sound: Bool[Array, ""],
     penalised: bool,
     has_offset: bool,
+    assumed: Assumptions,
+    verdict: overdispersion.Verdict | None,
 ) -> tuple[GLMFit, _Diagnosis]:
     family, link = typed(Family, p.family), typed(Link, p.link)
     p = lax.stop_gradient(p)  # only the point, the family and the link carry derivatives
     details = glm.details_of(p, outcome)
     null = None if penalised else details.null
+    info, absent = details.info, jnp.bool_(False)
+    if verdict is not None:
+        info, absent = info.mark(Status.MAX_ITER, info.converged & ~verdict.settled), verdict.absent
     fitted = GLMFit(
         coef=point.coef,
         intercept=point.level - matmul(details.centre, point.coef),
@@ -266,18 +297,18 @@ def _conclude(
         deviance=details.deviance,
         penalised=jnp.any(p.l1 + p.l2 > 0) | penalised,
         rank=None if null is None else null.rank,
-        statistics=glm_statistics(p, details) if p.exact_hessian else None,
+        statistics=glm_statistics(p, details, assumed, verdict) if p.exact_hessian else None,
         had_offset=jnp.any((p.offset != 0) & (p.w > 0)) if has_offset else None,
-        info=details.info.mark(Status.BAD_INPUT, ~sound),
+        info=info.mark(Status.BAD_INPUT, ~sound),
     )
     aliased = False if null is None else null.aliased[1:]
     collinear = aliased & details.active & ~fitted.penalised & ~details.info.failed
-    return fitted, _Diagnosis(details.info.status, details.separating, details.blocked, collinear)
+    return fitted, _Diagnosis(info.status, details.separating, details.blocked, collinear, absent)
 
 
 def _report(diagnosis: _Diagnosis) -> None:
     """Raise the errors that can say more than a status does, and warn of collinearity."""
-    status, separating, blocked, collinear = map(np.asarray, diagnosis)
+    status, separating, blocked, collinear, no_overdispersion = map(np.asarray, diagnosis)
     if status == Status.SEPARATION:
         columns = tuple(np.flatnonzero(separating).tolist())
         if not columns:
@@ -297,4 +328,9 @@ def _report(diagnosis: _Diagnosis) -> None:
             f"GLM: Collinearity among columns {listing(np.flatnonzero(collinear))} of X: at this "
             "precision the data do not determine their coefficients, and the fit takes the least "
             "in norm. Drop a column from each dependent set, or add a penalty."
+        )
+    if no_overdispersion:
+        warn(
+            "GLM: The counts vary no more than Poisson's, so the estimate of the overdispersion is "
+            'at its bound of 0. The fit is that of family="poisson".'
         )

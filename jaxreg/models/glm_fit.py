@@ -1,5 +1,6 @@
 """A fitted generalised linear model: its predictions, its deviance and its summary."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import cast as typed
 
@@ -14,16 +15,20 @@ from jaxreg.core.checks import Input
 from jaxreg.core.columns import matched
 from jaxreg.core.errors import warn
 from jaxreg.core.hyper import cast
-from jaxreg.design import Matrix, times
+from jaxreg.design import Matrix, map_rows, times
 from jaxreg.design.placement import where_the_data_lie
 from jaxreg.design.sharded import whole
-from jaxreg.models.families import Family
+from jaxreg.models import glm_intervals
+from jaxreg.models.distributions import has_quantiles
+from jaxreg.models.families import Family, NegativeBinomial
 from jaxreg.models.links import Link
 from jaxreg.models.predictors import LinearFit
 from jaxreg.models.summary import (
     FitStatistics,
     Summary,
+    check_level,
     coefficients,
+    new_weights,
     with_tests,
     without_tests,
 )
@@ -127,16 +132,18 @@ class GLMFit(LinearFit):
         feature_names: Iterable[object] | None = None,
         *,
         level: float = 0.95,
-        robust: bool = False,
+        robust: bool | None = None,
     ) -> Summary:
         """Coefficients with standard errors, z tests and confidence intervals.
 
         A penalised fit gives only its coefficients and deviance.
 
         Args:
-            feature_names: A name for each feature. By default they are x0, x1 and so on.
+            feature_names: A name for each feature. By default they are the columns of the data
+                frame that was fitted, or else x0, x1 and so on.
             level: The confidence of the intervals.
-            robust: Whether the tests and intervals do without trust in the family's variance.
+            robust: Whether the tests and intervals use the robust errors, which do not trust the
+                family's variance. By default they do if the fit was given a `cov_type` or clusters.
         """
         title = f"GLM: {_name(self.family)} family, {_name(self.link)} link"
         table = coefficients(self, title, feature_names)
@@ -145,9 +152,71 @@ class GLMFit(LinearFit):
         if self.statistics is None or self.rank is None:
             why = "No standard errors or p-values: the model was fitted with inference=False."
             return without_tests(table, why, deviance=float(self.deviance))
-        return with_tests(
+        table = with_tests(
             table, self, self.statistics, rank=int(self.rank), test="z", level=level, robust=robust
         )
+        if table.overdispersion_std_error is None:
+            return table
+        estimate = typed(NegativeBinomial, self.family).overdispersion
+        return dataclasses.replace(table, overdispersion=float(estimate))
+
+    @property
+    def has_interval(self) -> bool:
+        """Whether `predict_interval` can bound a new target."""
+        return self._has_errors() and has_quantiles(self.family)
+
+    def _has_errors(self) -> bool:
+        penalised = not is_traced(self.penalised) and np.asarray(self.penalised).any()
+        return self.statistics is not None and not penalised
+
+    def predict_interval(
+        self,
+        X: Input,
+        level: float = 0.95,
+        include_noise: bool = True,
+        sample_weight: Input = None,
+        *,
+        offset: Input = None,
+        plug_in: bool = False,
+    ) -> tuple[Float[Array, " m"], Float[Array, " m"]]:
+        """Bounds that hold a new target, or without the noise its mean.
+
+        Those of the mean are the normal bounds of the linear predictor, mapped through the link.
+        Those of a target are quantiles of the family, with the variance of the estimated mean added
+        to its own. They are not available under `jit`, `vmap` or `grad`.
+
+        Args:
+            X: The rows, of shape (m, features).
+            level: The confidence of the interval.
+            include_noise: False gives a confidence interval for the mean.
+            sample_weight: The variance weight of each new target, such as a rate's exposure or a
+                share's number of trials; by default 1.
+            offset: As in `predict`.
+            plug_in: Whether a target's bounds take the estimated mean for the true one.
+        """
+        check_level(level)
+        instead = "Use jaxreg.conformal, which calibrates intervals on held-out rows"
+        if not self._has_errors():
+            raise ValueError(
+                "A GLM that is penalised, constrained or fitted with inference=False has no "
+                f"standard errors. {instead}."
+            )
+        if include_noise and not has_quantiles(self.family):
+            raise ValueError(
+                f"The quantiles of the {_name(self.family)} family are not known. {instead}, or "
+                "include_noise=False for the mean."
+            )
+        statistics = typed(FitStatistics, self.statistics)
+        if not is_traced(statistics.dispersion) and np.isnan(statistics.dispersion).any():
+            raise ValueError("The fit has no residual degrees of freedom to estimate its noise.")
+        eta = self.linear_predictor(X, offset)
+        estimate = glm_intervals.Estimate(
+            self.family, self.link, eta, self._on_rows(_predictor_variance, X)
+        )
+        if not include_noise:
+            return glm_intervals.of_mean(estimate, level)
+        w = new_weights(1.0 if sample_weight is None else sample_weight, len(eta))
+        return glm_intervals.of_target(estimate, statistics.dispersion, w, level, plug_in=plug_in)
 
     @where_the_data_lie
     def _with_offset(self, method: Callable[..., Array], X: Input, offset: Input) -> Array:
@@ -170,6 +239,13 @@ def _name(part: Family | Link) -> str:
 
 def _linear_predictor(fitted: GLMFit, X: Matrix, offset: Array | float = 0) -> Array:
     return times(X, fitted.coef) + fitted.intercept + offset
+
+
+def _predictor_variance(fitted: GLMFit, X: Matrix) -> Array:
+    s = typed(FitStatistics, fitted.statistics)
+    if s.sandwich is None:
+        return s.dispersion * map_rows(s.leverage, X)
+    return map_rows(s.sandwich.variance_at, X)[:, 0]
 
 
 def _mean(fitted: GLMFit, X: Matrix, offset: Array | float = 0) -> Array:

@@ -1,6 +1,7 @@
 """Least squares and ridge regression."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Self, cast
 
@@ -12,15 +13,26 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxreg.core.base import Model
 from jaxreg.core.checks import ALL_STORES, Data, Input, Stores
 from jaxreg.core.errors import warn
-from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, Hyper, flag, hyper
+from jaxreg.core.hyper import NON_NEGATIVE, POSITIVE, Hyper, flag, hyper, option
 from jaxreg.design import Matrix, as_design, map_rows, resident
 from jaxreg.models.families import normal_log_likelihood
 from jaxreg.models.predictors import LinearFit
+from jaxreg.models.sandwich import (
+    COV_TYPES,
+    WEIGHT_TYPES,
+    Assumptions,
+    InverseHessian,
+    Scores,
+    assumptions,
+    sandwich,
+)
 from jaxreg.models.summary import (
     FitStatistics,
     Summary,
     check_level,
     coefficients,
+    describe_weights,
+    new_weights,
     with_tests,
     without_tests,
 )
@@ -56,15 +68,17 @@ class LeastSquaresFit(LinearFit):
         feature_names: Iterable[object] | None = None,
         *,
         level: float = 0.95,
-        robust: bool = False,
+        robust: bool | None = None,
         target: int | None = None,
     ) -> Summary:
         """Coefficients with standard errors, t tests and confidence intervals.
 
         Args:
-            feature_names: A name for each feature. By default they are x0, x1 and so on.
+            feature_names: A name for each feature. By default they are the columns of the data
+                frame that was fitted, or else x0, x1 and so on.
             level: The confidence of the intervals.
-            robust: Whether the tests and intervals allow for unequal noise.
+            robust: Whether the tests and intervals use the robust errors. By default they do if
+                the fit was given a `cov_type` or clusters.
             target: Which target to describe, if there are several.
         """
         table = coefficients(self, "Least squares", feature_names, target)
@@ -86,41 +100,53 @@ class LeastSquaresFit(LinearFit):
         root = shapes.trimmed(self.statistics.root, n, axis=1)
         return dataclasses.replace(self, statistics=dataclasses.replace(self.statistics, root=root))
 
-    def predict_std(self, X: Input, include_noise: bool = True) -> Float[Array, "m *targets"]:
+    def predict_std(
+        self, X: Input, include_noise: bool = True, sample_weight: Input = None
+    ) -> Float[Array, "m *targets"]:
         """The standard error of a new target at each row, or without the noise, of its mean.
 
         Args:
             X: The rows, of shape (m, features).
             include_noise: False leaves out the noise of the new target.
+            sample_weight: The variance weight of each new target; by default 1.
         """
-        std = self._on_rows(_prediction_std, X, bool(include_noise))
+        weights = () if sample_weight is None else (new_weights(sample_weight, np.shape(X)[0]),)
+        std = self._on_rows(_prediction_std, X, bool(include_noise), *weights)
         df = self.statistics.df_resid
         if not is_traced(df) and float(df) <= 0:
             warn("The fit has no residual degrees of freedom, so its uncertainty is infinite.")
         return _settle_std(std, df, self.info.failed)
 
     def predict_interval(
-        self, X: Input, level: float = 0.95, include_noise: bool = True
+        self, X: Input, level: float = 0.95, include_noise: bool = True, sample_weight: Input = None
     ) -> tuple[Float[Array, "m *targets"], Float[Array, "m *targets"]]:
-        """Bounds that hold a new target, or without the noise its mean,.
+        """Bounds that hold a new target, or without the noise its mean.
 
         Args:
             X: The rows, of shape (m, features).
             level: The confidence of the interval.
             include_noise: False leaves out the noise of the new target.
+            sample_weight: The variance weight of each new target; by default 1.
         """
         check_level(level)
-        mean, std = self.predict(X), self.predict_std(X, include_noise)
-        alpha, df = (jnp.asarray(a, std.dtype) for a in (1 - level, self.statistics.df_resid))
+        mean, std = self.predict(X), self.predict_std(X, include_noise, sample_weight)
+        df = self.statistics.df_resid if include_noise else self.statistics.df_inference
+        alpha, df = (jnp.asarray(a, std.dtype) for a in (1 - level, df))
         margin = critical_value(alpha, df) * std
         return mean - margin, mean + margin
 
 
-def _prediction_std(fitted: LeastSquaresFit, X: Array, include_noise: bool) -> Array:
+def _prediction_std(
+    fitted: LeastSquaresFit, X: Array, include_noise: bool, weight: Array | float = 1.0
+) -> Array:
     s = fitted.statistics
-    spread = safe_sqrt(map_rows(s.leverage, X) + include_noise)
     noise = jnp.sqrt(jnp.where(s.df_resid > 0, s.dispersion, 0))[None]
-    return per_row(spread, noise) * noise
+    if s.sandwich is None:
+        spread = safe_sqrt(map_rows(s.leverage, X) + include_noise / weight)
+        return per_row(spread, noise) * noise
+    of_mean = map_rows(s.sandwich.variance_at, X).reshape(len(X), *s.dispersion.shape)
+    share = jnp.broadcast_to(include_noise / weight, len(X))
+    return safe_sqrt(of_mean + per_row(share, noise) * noise**2)
 
 
 @program
@@ -129,32 +155,40 @@ def _settle_std(std: Array, df: Array, failed: Array) -> Array:
 
 
 @program
-def _statistics(data: Data, details: least_squares.Details, fit_intercept: bool) -> FitStatistics:
+def _statistics(
+    data: Data, details: least_squares.Details, fit_intercept: bool, assumed: Assumptions
+) -> FitStatistics:
     X, y, w = lax.stop_gradient((data.X, data.y, data.w))
     factors = details.factors
     coef, level = details.solution
-    n = jnp.sum(w)
+    copies, precision = assumed.split(w)
+    n = jnp.sum(copies)
     fit = map_rows(lambda X: matmul(X - details.centre[None], coef), X)
     residual = y.reshape(fit.shape) - level[None] - fit
     squares = jnp.where(w[:, None] > 0, w[:, None] * residual**2, 0)
     deviance = jnp.sum(squares, axis=0).reshape(y.shape[1:])
     df = n - factors.rank - fit_intercept
-    level_variance = fit_intercept / n
-    robust = sandwich_variance(
-        X, squares, centre=details.centre, root=factors.root, level_variance=level_variance
-    )
+    inverse = InverseHessian(details.centre, factors.root, fit_intercept / jnp.sum(w))
+    if assumed.cov_type is None:
+        chosen = None
+        robust = sandwich_variance(X, precision[:, None] * squares, **inverse._asdict())
+    else:
+        scores = Scores(residual, curvature=jnp.ones_like(w), nuisance=jnp.zeros_like(w))
+        chosen = sandwich(X, w, inverse, scores, assumed, n_parameters=n - df)
+        robust = chosen.of_coefficients()
     return FitStatistics(
         n_obs=n,
         df_resid=df,
         deviance=deviance,
         dispersion=jnp.where(df > 0, deviance / df, jnp.nan),
-        log_likelihood=normal_log_likelihood(deviance, n),
-        centre=details.centre,
-        root=factors.root,
-        level_variance=level_variance,
+        log_likelihood=normal_log_likelihood(deviance, n) + jnp.sum(jnp.log(precision)) / 2,
+        **inverse._asdict(),
         robust_variance=robust.reshape(-1, *y.shape[1:]),
         aliased=factors.aliased,
         fit_intercept=fit_intercept,
+        weight_type=assumed.weight_type,
+        **describe_weights(w),
+        sandwich=chosen,
     )
 
 
@@ -167,7 +201,8 @@ class PenalisedFit(LinearFit):
         """The named coefficients, and why they have no p-values.
 
         Args:
-            feature_names: A name for each feature. By default they are x0, x1 and so on.
+            feature_names: A name for each feature. By default they are the columns of the data
+                frame that was fitted, or else x0, x1 and so on.
             target: Which target to describe, if there are several.
         """
         return without_tests(coefficients(self, "Penalised least squares", feature_names, target))
@@ -180,6 +215,9 @@ class LinearRegression(Model[LeastSquaresFit]):
 
     Args:
         fit_intercept: Whether to fit an intercept, or to hold it at 0.
+        weight_type: What a weight means to the standard errors. With "frequency", a row of weight k
+            is k observations. With "variance", it is one observation with 1/k of the variance.
+        cov_type: "HC0", "HC1", "HC2" or "HC3" bases tests and intervals on those robust errors.
 
     Examples:
         >>> import jaxreg, numpy as np
@@ -191,6 +229,8 @@ class LinearRegression(Model[LeastSquaresFit]):
     """
 
     fit_intercept: bool = flag(True)
+    weight_type: str = option("frequency", choices=WEIGHT_TYPES)
+    cov_type: str | None = option(None, choices=COV_TYPES)
 
     many_targets = True
 
@@ -199,14 +239,38 @@ class LinearRegression(Model[LeastSquaresFit]):
     def _stores(self) -> Stores:
         return ALL_STORES
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> LeastSquaresFit:
+    def fit(
+        self,
+        X: Input,
+        y: Input = None,
+        sample_weight: Input = None,
+        key: PRNGKeyArray | None = None,
+        clusters: Input = None,
+    ) -> LeastSquaresFit:
+        """Fit the model, as `Model.fit` does.
+
+        Args:
+            X: The rows, of shape (n, features). Without `y`, an iterable of batches.
+            y: The targets, of shape (n,) or (n, targets).
+            sample_weight: The weight of each row: see `weight_type`.
+            key: Has no effect.
+            clusters: A label for each row. Tests and intervals then allow for any correlation
+                among the rows that share one.
+        """
+        if clusters is None:
+            return super().fit(X, y, sample_weight, key)
+        fit = functools.partial(type(self)._fit, clusters=clusters)
+        return self._checked_fit(fit, X, y, sample_weight, key)
+
+    def _fit(self, data: Data, key: PRNGKeyArray, clusters: Input = None) -> LeastSquaresFit:
         _require_memory(data.X)
+        assumed = assumptions(self.weight_type, self.cov_type, clusters, data)
         alpha = cast(Array, np.zeros((), data.X.dtype))
         coef, intercept, details, info = least_squares.solve(
             data.X, data.y, data.w, alpha=alpha, fit_intercept=self.fit_intercept, keep_details=True
         )
         assert details is not None
-        statistics = _statistics(data, details, self.fit_intercept)
+        statistics = _statistics(data, details, self.fit_intercept, assumed)
         return LeastSquaresFit(coef, intercept, details.factors.rank, statistics, info=info)
 
 

@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxreg.core.checks import Input, as_float
+from jaxreg.core.errors import warn
 from jaxreg.core.text import printable
 from jaxreg.models.predictors import LinearFit
+from jaxreg.models.sandwich import Sandwich
 from jaxreg.runtime.linalg import matmul
 from jaxreg.runtime.tracing import is_traced
 from jaxreg.solvers.linear.inference import critical_value, two_sided_tail
@@ -25,12 +28,23 @@ WHY_NO_TESTS = (
     "may select among them, so the usual tests do not hold. Fit without one for inference."
 )
 
+_WEIGHT_NOTES = {
+    "frequency": "Frequency weights: a row of weight k counts as k observations.",
+    "variance": "Variance weights: each row is one observation, whose variance is divided by its "
+    "weight.",
+    "trials": "Weights are numbers of trials: each row is one observation.",
+}
+_FRACTIONAL_WEIGHTS = (
+    "The weights are not whole numbers, but the standard errors count a weight of k as k "
+    'observations. If they are exposures or precisions, fit with weight_type="variance".'
+)
+
 
 class FitStatistics(eqx.Module):
     """What inference needs of the training data. None of it carries a derivative.
 
     Attributes:
-        n_obs: The sum of the weights, or for the binomial family the number of rows.
+        n_obs: The sum of frequency weights, and otherwise the number of rows of positive weight.
         df_resid: `n_obs` less the rank and the intercept.
         deviance: The weighted sum over the rows. For least squares, the squared error.
         dispersion: The variance of the noise, or its factor in the family's variance.
@@ -38,9 +52,15 @@ class FitStatistics(eqx.Module):
         centre: The point at which the linear predictor is uncorrelated with the coefficients.
         root: At dispersion 1, the coefficients have the covariance root rootᵀ.
         level_variance: The variance of the linear predictor at `centre`, at dispersion 1.
-        robust_variance: The HC0 variances of the intercept and then of the coefficients.
+        robust_variance: The robust variances of the intercept and then of the coefficients. They
+            are those of `sandwich`, or without one HC0.
         aliased: Which of the intercept and the coefficients the data do not determine.
         fit_intercept: Whether an intercept was fitted.
+        weight_type: "frequency", "variance" or, for the binomial family, "trials".
+        weighted: Whether any weight is neither 0 nor 1. None in older model files.
+        fractional: Whether any weight is not a whole number. None in older model files.
+        sandwich: The robust covariance, if the fit was given a `cov_type` or clusters.
+        overdispersion_std_error: None unless the overdispersion was estimated.
     """
 
     n_obs: Float[Array, ""]
@@ -54,6 +74,17 @@ class FitStatistics(eqx.Module):
     robust_variance: Float[Array, "d+1 *targets"]
     aliased: Bool[Array, " d+1"]
     fit_intercept: bool = eqx.field(static=True)
+    weight_type: str = eqx.field(default="frequency", static=True)
+    weighted: Bool[Array, ""] | None = None
+    fractional: Bool[Array, ""] | None = None
+    sandwich: Sandwich | None = None
+    overdispersion_std_error: Float[Array, ""] | None = None
+
+    @property
+    def df_inference(self) -> Float[Array, ""]:
+        """The degrees of freedom of t tests: `df_resid`, or one less than the clusters."""
+        clusters = None if self.sandwich is None else self.sandwich.n_clusters
+        return self.df_resid if clusters is None else clusters - 1
 
     def leverage(self, X: Float[Array, "m d"]) -> Float[Array, " m"]:
         """The variance of the linear predictor at each row, at dispersion 1.
@@ -63,6 +94,11 @@ class FitStatistics(eqx.Module):
         """
         whitened = matmul(X - self.centre[None], self.root)
         return self.level_variance + jnp.sum(whitened**2, axis=1)
+
+
+def describe_weights(w: Float[Array, " n"]) -> dict[str, Array]:
+    """The fields of `FitStatistics` that say what the weights are like."""
+    return {"weighted": jnp.any((w != 0) & (w != 1)), "fractional": jnp.any(w != jnp.round(w))}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -77,21 +113,27 @@ class Summary:
         names: The terms, with the intercept first.
         coef: Their coefficients.
         std_error: The ordinary standard errors, which trust the family's variance.
-        robust_std_error: The HC0 sandwich's standard errors.
+        robust_std_error: The standard errors of the sandwich that `cov_type` names.
         statistic: Each coefficient over its standard error.
         p_value: The two-sided tail probability of that statistic.
         conf_int: The lower and upper end of each confidence interval.
         test: The distribution of `statistic`: "t" or "z".
         level: The confidence of the intervals.
         robust: Whether the tests and the intervals use the robust standard errors.
-        n_obs: The sum of the weights, or for the binomial family the number of rows.
+        n_obs: The sum of frequency weights, and otherwise the number of rows of positive weight.
         df_resid: The residual degrees of freedom.
         rank: The rank of the features, after centring if there is an intercept.
         deviance: The weighted sum over the training rows.
         dispersion: The variance of the noise, or its factor in the family's variance.
         log_likelihood: NaN if the family has none.
-        aic: Akaike's criterion, which counts the coefficients and not the dispersion.
+        aic: Akaike's criterion, which counts the coefficients and an estimated overdispersion, but
+            not the dispersion.
         notes: What a reader of the table should know.
+        weight_type: What the weights were taken for: "frequency", "variance" or "trials".
+        cov_type: The kind of the robust errors: "HC0" to "HC3", or "clustered".
+        n_clusters: The number of clusters.
+        overdispersion: The negative binomial's, if it was estimated.
+        overdispersion_std_error: Its ordinary standard error.
     """
 
     title: str
@@ -113,6 +155,11 @@ class Summary:
     log_likelihood: float | None = None
     aic: float | None = None
     notes: tuple[str, ...] = ()
+    weight_type: str | None = None
+    cov_type: str | None = None
+    n_clusters: int | None = None
+    overdispersion: float | None = None
+    overdispersion_std_error: float | None = None
 
     def _columns(self) -> dict[str, np.ndarray]:
         columns = {"coef": self.coef}
@@ -140,7 +187,16 @@ class Summary:
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
             for name, *cells in zip(*columns, strict=True)
         ]
-        sizes = {"observations": self.n_obs, "rank": self.rank, "residual df": self.df_resid}
+        sizes = {
+            "observations": self.n_obs,
+            "clusters": self.n_clusters,
+            "rank": self.rank,
+            "residual df": self.df_resid,
+        }
+        estimated = {
+            "overdispersion": self.overdispersion,
+            "its std err": self.overdispersion_std_error,
+        }
         scores = {
             "deviance": self.deviance,
             "dispersion": self.dispersion,
@@ -149,7 +205,7 @@ class Summary:
         }
         facts = [
             ", ".join(f"{k} {_number(v, digits)}" for k, v in line.items() if v is not None)
-            for line, digits in ((sizes, 10), (scores, 7))
+            for line, digits in ((sizes, 10), (scores, 7), (estimated, 6))
         ]
         notes = [textwrap.fill(note, 88, break_on_hyphens=False) for note in self.notes]
         parts = [[self.title], table, list(filter(None, facts)), notes]
@@ -170,6 +226,18 @@ def check_level(level: object) -> None:
     """Refuse a confidence level that is not a share."""
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise ValueError(f"level must be a number between 0 and 1, such as 0.95; got {level!r}.")
+
+
+def new_weights(sample_weight: Input, m: int) -> Float[Array, " m"]:
+    """The checked variance weights of m new targets, from one for each or one for all."""
+    if np.shape(sample_weight) not in ((), (m,)):
+        raise ValueError(
+            f"sample_weight must have shape ({m},), one a row; got {np.shape(sample_weight)}."
+        )
+    w = as_float(sample_weight, "sample_weight")
+    if not is_traced(w) and not np.all((np.asarray(w) > 0) & np.isfinite(np.asarray(w))):
+        raise ValueError("The sample_weight of a new target must be positive and finite.")
+    return w if w.ndim else jnp.broadcast_to(w, (m,))
 
 
 def _pick(array: Array | np.ndarray, fitted: LinearFit, target: int | None) -> np.ndarray:
@@ -198,7 +266,9 @@ def coefficients(
         raise ValueError(f"A failed fit has no summary. {fitted.info.message}")
     d = fitted.n_features
     if names is None:
-        names = [f"x{j}" for j in range(d)]
+        names = fitted.column_names
+        if names is None or names == tuple(range(d)):
+            names = [f"x{j}" for j in range(d)]
     labels = (names,) if isinstance(names, str) else tuple(map(str, names))
     if len(labels) != d:
         raise ValueError(f"Got {len(labels)} feature names, but the fit has {d} features.")
@@ -222,11 +292,20 @@ def with_tests(
     rank: int,
     test: Literal["t", "z"],
     level: float,
-    robust: bool,
+    robust: bool | None,
     target: int | None = None,
 ) -> Summary:
     """`table` with the inference that follows from the fit's statistics and rank."""
     check_level(level)
+    if isinstance(robust, str):
+        raise ValueError(
+            f"robust must be True or False; got {robust!r}. The model chooses the kind of robust "
+            'error, as in LinearRegression(cov_type="HC3"), or else fit(..., clusters=labels).'
+        )
+    robust = s.sandwich is not None if robust is None else robust
+    cov_type = "HC0" if s.sandwich is None else s.sandwich.cov_type
+    clusters = None if s.sandwich is None else s.sandwich.n_clusters
+    overdispersion_error = s.overdispersion_std_error
     deviance, dispersion, log_likelihood, robust_variance = (
         _pick(array, fitted, target)
         for array in (s.deviance, s.dispersion, s.log_likelihood, s.robust_variance)
@@ -243,15 +322,21 @@ def with_tests(
         statistic = table.coef / error
     # A table is never traced, and its p-values go far below what float32 holds.
     with jax.enable_x64(True):
-        freedom = np.float64(df if test == "t" else np.inf)
+        freedom = np.float64(np.inf if test == "z" else s.df_inference if robust else df)
         p_value = np.asarray(two_sided_tail(statistic, freedom))
         margin = float(critical_value(np.float64(1 - level), freedom)) * error
 
-    notes = [*table.notes, *_diagnoses(table.names, aliased, root, df=df)]
+    notes = [*table.notes, *_diagnoses(table.names, aliased, root, df=df), *_weight_notes(s)]
     if robust:
-        notes.append("Tests and intervals use the robust (HC0) standard errors.")
+        notes.append(f"Tests and intervals use the robust ({cov_type}) standard errors.")
+    if s.sandwich is not None and (pivotal := int(s.sandwich.n_pivotal)):
+        notes.append(
+            f"{pivotal} row(s) have a leverage of 1, as the only row of a level does. {cov_type} "
+            "leaves them out, so the errors of the terms that rest on them are too small."
+        )
     if np.isnan(log_likelihood) and df > 0:
         notes.append("No AIC: the family gives no likelihood for this fit.")
+    n_parameters = rank + s.fit_intercept + (overdispersion_error is not None)
     shown = slice(0 if s.fit_intercept else 1, None)
     return Summary(
         title=table.title,
@@ -271,9 +356,24 @@ def with_tests(
         deviance=float(deviance),
         dispersion=float(dispersion),
         log_likelihood=float(log_likelihood),
-        aic=2 * (rank + s.fit_intercept) - 2 * float(log_likelihood),
+        aic=2 * (n_parameters - float(log_likelihood)),
         notes=tuple(notes),
+        weight_type=s.weight_type,
+        cov_type=cov_type,
+        n_clusters=None if clusters is None else int(clusters),
+        overdispersion_std_error=None
+        if overdispersion_error is None
+        else float(overdispersion_error),
     )
+
+
+def _weight_notes(s: FitStatistics) -> list[str]:
+    """What the weights were taken for. It warns if they cannot be counts."""
+    notes = [_WEIGHT_NOTES[s.weight_type]] if s.weighted else []
+    if s.fractional and s.weight_type == "frequency":
+        warn(_FRACTIONAL_WEIGHTS)
+        notes.append(_FRACTIONAL_WEIGHTS)
+    return notes
 
 
 def _diagnoses(

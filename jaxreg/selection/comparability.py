@@ -6,7 +6,10 @@ from typing import Protocol, runtime_checkable
 import equinox as eqx
 import numpy as np
 
-from jaxreg.models.families import Family
+from jaxreg.models.distributions import has_density
+from jaxreg.models.families import Family, Gamma, Tweedie
+from jaxreg.models.glm import GLM
+from jaxreg.runtime.tracing import is_traced
 from jaxreg.selection.metrics import Metric, has_log_density, name_of
 from jaxreg.selection.pooling import held_out_targets, needs_spread
 from jaxreg.selection.study import Study
@@ -20,7 +23,9 @@ def changes_the_scale(setting: str, metric: Metric) -> bool:
 def refuse_settings(model: object, settings: Sequence[str], metric: Metric) -> None:
     """Refuse to tune a setting on a metric that it defines."""
     for setting in settings:
-        if changes_the_scale(setting, metric):
+        if changes_the_scale(setting, metric) or (
+            metric == "deviance" and _estimates_its_family(model)
+        ):
             _refuse_deviance(setting, _families([model]))
 
 
@@ -42,12 +47,46 @@ def _families(models: Sequence[object]) -> list[Family]:
 
 def _refuse_deviance(setting: str, families: Sequence[Family]) -> None:
     instead = 'metric="mse" or "mae", which judge the predicted means alone'
-    if all(map(has_log_density, families)):
+    if all(map(has_log_density, families)) and len(set(map(_is_continuous, families))) == 1:
         instead = 'metric="log_density", the held-out log-likelihood'
     raise ValueError(
         f"The deviance cannot judge {setting}, which changes the deviance's own scale. "
         f"Use {instead}."
     )
+
+
+def _is_continuous(family: Family) -> bool:
+    return has_density(family) or isinstance(family, Gamma)
+
+
+def refuse_likelihoods(models: Sequence[object], study: Study, metric: Metric) -> None:
+    """Refuse GLMs whose held-out likelihoods do not exist, or are not of one kind."""
+    if metric == "deviance" and len(models) > 1 and any(map(_estimates_its_family, models)):
+        _refuse_deviance("a model with fit_overdispersion", _families(models))
+    if metric != "log_density":
+        return
+    families = _families(models)
+    for power in (family.power for family in families if type(family) is Tweedie):
+        if not (is_traced(power) or 1 < power < 2):
+            raise ValueError(f"log_density needs a Tweedie power between 1 and 2; got {power}.")
+    y = study.whole.data.y
+    has_zeros = not is_traced(y) and (np.asarray(y) == 0).any()
+    if len({(_is_continuous(f), has_zeros and type(f) is Tweedie) for f in families}) > 1:
+        raise ValueError(
+            "log_density cannot compare a family that gives a target a probability with one that "
+            'gives it a density. Use metric="mse" or "mae".'
+        )
+    if not any(map(has_density, families)) or study.leaves_one_out:
+        return
+    if not is_traced(real := study.folds.test_real) and np.asarray(real).sum(axis=1).min() < 2:
+        raise ValueError(
+            "log_density takes this family's dispersion from each fold's test rows, and a fold has "
+            'only one. Use fewer folds, or cv="loo".'
+        )
+
+
+def _estimates_its_family(model: object) -> bool:
+    return isinstance(model, GLM) and model.fit_overdispersion
 
 
 def refuse_equal_targets(study: Study, metric: Metric) -> None:

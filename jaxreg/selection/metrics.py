@@ -10,6 +10,7 @@ from jaxreg.core.capabilities import HasDeviance, has_std
 from jaxreg.core.checks import Input, as_float
 from jaxreg.core.hyper import cast
 from jaxreg.design.products import weighted_mean, weighted_variance
+from jaxreg.models.distributions import has_density, profile_log_density
 from jaxreg.models.families import Family
 from jaxreg.models.glm_fit import GLMFit
 from jaxreg.runtime import program
@@ -135,23 +136,28 @@ def sign_of(metric: Metric) -> int:
 
 
 def has_log_density(family: Family) -> bool:
-    """Whether a GLM's mean settles the whole distribution of its target."""
-    return family.fixed_dispersion and type(family).log_likelihood is not Family.log_likelihood
+    """Whether "log_density" can score a GLM of this family."""
+    known = type(family).log_likelihood is not Family.log_likelihood
+    return has_density(family) or (family.fixed_dispersion and known)
 
 
 def _mean_log_likelihood(fitted: GLMFit, eta: Array, y: Array, w: Array) -> Array:
     family, link = cast((fitted.family, fitted.link), eta.dtype)
     if not has_log_density(family):
         raise ValueError(
-            "log_density needs a family with a log_likelihood and a fixed dispersion, which "
-            f'{type(family).__name__} is not. Use metric="deviance" or "mse".'
+            "log_density needs a built-in family, or one with a log_likelihood and a fixed "
+            f"dispersion, which {type(family).__name__} is not. "
+            'Use metric="deviance" or "mse".'
         )
     mean = jnp.asarray(family.inner_mean, eta.dtype)
     # A row of weight 0 may hold anything, so it takes values that are inside the family's range.
     y = jnp.where(w > 0, y, mean)
     eta = jnp.where(w > 0, eta, link.predictor(mean))
-    total = family.log_likelihood_at(link, y, eta, w, jnp.ones_like(mean))
-    return jnp.where(jnp.all(family.accepts(y) | (w == 0)), total / jnp.sum(w), jnp.nan)
+    if has_density(family):
+        found = profile_log_density(family, y, family.terms(link, y, eta)[0], w)
+    else:
+        found = family.log_likelihood_at(link, y, eta, w, jnp.ones_like(mean)) / jnp.sum(w)
+    return jnp.where(jnp.all(family.accepts(y) | (w == 0)), found, jnp.nan)
 
 
 @program

@@ -277,6 +277,7 @@ def grid_search(
     comparability.refuse_candidates(models, names, metric)
     held_out.check_selection(study, *models)
     comparability.refuse_equal_targets(study, metric)
+    comparability.refuse_likelihoods(models, study, metric)
     scores, statuses = _evaluate(
         study, models, metric, batch_size=batch_size, progress=progress, mesh=mesh
     )

@@ -340,6 +340,7 @@ def tune(
     model, space = space_of(model, study, metric, over=over, fixed=fixed, bounds=bounds)
     comparability.refuse_settings(model, list(space.start), metric)
     comparability.refuse_equal_targets(scoring, metric)
+    comparability.refuse_likelihoods([model], scoring, metric)
 
     descents = _Descents(
         objective=_Objective(model, scoring, metric, space),

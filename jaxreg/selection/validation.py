@@ -15,7 +15,7 @@ from jaxreg.core.errors import ConvergenceWarning, FitError, warn
 from jaxreg.core.info import FitInfo, Status
 from jaxreg.design.placement import where_the_data_lie
 from jaxreg.runtime.tracing import is_traced
-from jaxreg.selection import batching, held_out, pooling
+from jaxreg.selection import batching, comparability, held_out, pooling
 from jaxreg.selection.folds import CV, Folds
 from jaxreg.selection.metrics import Metric, name_of, score
 from jaxreg.selection.study import Preprocess, Side, Study
@@ -180,6 +180,8 @@ def cross_validate(
         model, X, y, sample_weight, cv=cv, preprocess=preprocess, offset=offset, key=key
     )
     held_out.check_selection(study, model)
+    for metric in wanted:
+        comparability.refuse_likelihoods([model], study, metric)
     results = run_folds(study, model, wanted, batch_size=batch_size, progress=progress)
     report_folds(results.info, type(model).__name__)
     return CrossValidation(

@@ -186,4 +186,6 @@ def has_kinks(model: glm_model.GLM) -> bool:
 
 def generalised(model: glm_model.GLM, fitted: GLMFit, rows: Side) -> HeldOut:
     plain = LinearFit(fitted.coef, fitted.intercept, info=fitted.info)
+    if model.fit_overdispersion:
+        model = dataclasses.replace(model, family=fitted.family)
     return _solve(_glm_problem(model, plain, rows, has_kinks(model)), rows.data.X)
