@@ -105,7 +105,7 @@ def quantile(family: Family, target: Target, share: Float[Array, " m"]) -> Float
 
 def _cornish_fisher(family: Family, target: Target, std: Array, z: Array) -> tuple[Array, Array]:
     """A quantile from four cumulants, which the variance function gives, and whether it holds."""
-    mu, dispersion, _ = target
+    mu, dispersion, weight = target
     ones = jnp.ones_like(mu)
     slope, curvature = jax.jvp(
         lambda mu: jax.jvp(family.variance, (mu,), (ones,))[1], (mu,), (ones,)
@@ -114,6 +114,8 @@ def _cornish_fisher(family: Family, target: Target, std: Array, z: Array) -> tup
     kurtosis = skewness**2 + dispersion * curvature
     shift = skewness * (z**2 - 1) / 6 + kurtosis * (z**3 - 3 * z) / 24
     shift -= skewness**2 * (2 * z**3 - 5 * z) / 36
+    if type(family) in _COUNT_CDFS:
+        shift -= z / (24 * (std * weight) ** 2)  # Sheppard's correction, for whole numbers
     return mu + std * (z + shift), jnp.maximum(skewness**2, jnp.abs(kurtosis)) < _NEARLY_NORMAL
 
 

@@ -127,7 +127,7 @@ def test_variance_weights_and_intervals_agree_with_statsmodels(model, family, y)
     of_mean = fitted.predict_interval(X, 0.9, include_noise=False, offset=OFFSET)
     assert_allclose(of_mean, peer.get_prediction(ROWS, offset=OFFSET).conf_int(alpha=0.1).T, 1e-6)
     of_target = fitted.predict_interval(X, 0.9, offset=OFFSET, plug_in=True)
-    assert_allclose(of_target, peer.get_distribution(ROWS, offset=OFFSET).interval(0.9), 1e-6)
+    assert_allclose(of_target, family.get_distribution(peer.mu, peer.scale).interval(0.9), 1e-6)
     if model is POISSON:
         rates = fitted.predict_interval(X, 0.9, sample_weight=W, offset=OFFSET, plug_in=True)
         assert_allclose(rates, stats.poisson(W * peer.mu).interval(0.9) / W[None])
@@ -148,7 +148,8 @@ def test_a_targets_interval_allows_for_the_error_of_its_mean():
 def test_a_glm_without_intervals_says_why():
     assert has_intervals(POISSON.fit(X, COUNTS))
     for model, message in ((GLM("poisson", alpha=1), "penalised"), (GLM("tweedie"), "not known")):
-        assert not has_intervals(fitted := model.fit(X, COUNTS))
+        fitted = model.fit(X, COUNTS)
+        assert not has_intervals(fitted)
         with pytest.raises(ValueError, match=f"{message}.*conformal"):
             fitted.predict_interval(X)
     with pytest.raises(ValueError, match="not available under jit"):
@@ -265,11 +266,12 @@ def test_the_likelihood_chooses_a_tweedie_power():
     rng = np.random.default_rng(0)
     mu = np.exp(1 + 1.5 * X[:, 0])
     y = rng.gamma(rng.poisson(mu**0.5 / 0.5) + 1e-300, 0.5 * mu**0.5)
-    grid, cv = {"family.power": [1.05, 1.5, 1.95]}, [(np.arange(N), np.arange(N))]
+    grid, cv = {"family.power": [1.05, 1.5, 1.95]}, [(np.arange(20), np.arange(20, N))]
     search = jaxreg.grid_search(GLM("tweedie"), grid, X, y, cv=cv, metric="log_density")
     assert search.settings == {"family.power": 1.5}
-    fit, peer = np.asarray(search.fitted.predict(X)), PEER.Tweedie(var_power=1.5)
-    assert_allclose(search.score, greatest(lambda phi: peer.loglike(y, fit, scale=phi) / N), 1e-7)
+    fit = np.asarray(search.model.fit(X, y, np.arange(N) < 20).predict(X))
+    peer = PEER.Tweedie(var_power=1.5)
+    assert_allclose(search.score, greatest(lambda phi: peer.loglike_obs(y, fit, 1, phi)[20:].mean()), 1e-7)
 
 
 @pytest.mark.parametrize(
