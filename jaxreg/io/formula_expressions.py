@@ -159,8 +159,8 @@ class _Reader:
         if not isinstance(node, ast.Call):
             return Coding(contrast)
         names = ("base",) if name == "contr.treatment" else _CONTRASTS[contrast]
-        given = self._options(node, node.args, names).values()
-        return Coding(contrast, *(level_name(self._literal(value)) for value in given))
+        given = list(self._options(node, node.args, names).values())
+        return Coding(contrast, level_name(self._literal(given[0])) if given else None)
 
     def _expression(self, node: ast.expr) -> Expression:
         match node:
@@ -219,7 +219,7 @@ class _Reader:
             raise ValueError(f"{self._text(call.func)} takes {takes}.")
         return options
 
-    def _literal(self, node: ast.expr) -> object:
+    def _literal(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value=None | str() | int() | float() as value):
                 return value

@@ -155,7 +155,7 @@ def _naming(source: str) -> Iterator[None]:
 
 
 def _plain(state: Any) -> Any:
-    """A transform's state with Python's own numbers and lists in place of NumPy's."""
+    """A transform's state with Python's own numbers in place of NumPy's scalars."""
     if isinstance(state, dict):
         return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
+    return state.item() if isinstance(state, np.generic) else state

@@ -1,6 +1,6 @@
 """The algebra of a formula: its terms, and the codings that keep their columns of full rank.
 
-formulaic does both. It sees each factor only as a plain name of our making, so it evaluates nothing.
+formulaic does both. It sees each factor only as a name of our making, so it evaluates nothing.
 """
 
 import importlib
@@ -119,7 +119,9 @@ def blocks_of(
         }
     )
     products = [":".join(f"f{k}" for k in term) for term in terms]
-    formula = importlib.import_module("formulaic").Formula(" + ".join([f"{intercept:d}", *products]))
+    formula = importlib.import_module("formulaic").Formula(
+        " + ".join([f"{intercept:d}", *products])
+    )
     return tuple(
         tuple((int(part.factor.expr[1:]), bool(part.reduced)) for part in block.factors)
         for term in formula.get_model_matrix(stand_ins, context={}).model_spec.structure

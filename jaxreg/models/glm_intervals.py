@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import ndtri
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxreg.core.hyper import cast
 from jaxreg.models.distributions import Target, quantile
@@ -34,7 +34,7 @@ def of_mean(estimate: Estimate, level: float) -> tuple[Array, Array]:
 
 
 @program
-def _of_mean(estimate: Estimate, tail: Array) -> tuple[Array, Array]:
+def _of_mean(estimate: Estimate, tail: ArrayLike) -> tuple[Array, Array]:
     family, link, eta, variance = cast(estimate, estimate.eta.dtype)
     mu, rate = jax.jvp(link.mean, (eta,), (jnp.ones_like(eta),))
     margin = -ndtri(tail) * safe_sqrt(variance) * jnp.where(rate < 0, -1, 1)
@@ -77,7 +77,7 @@ def of_target(
 
 @program
 def _of_target(
-    estimate: Estimate, weight: Array, dispersion: Array, tail: Array
+    estimate: Estimate, weight: Array, dispersion: ArrayLike, tail: ArrayLike
 ) -> Float[Array, "2 m"]:
     family, link, eta, variance = cast(estimate, estimate.eta.dtype)
     mu, rate = jax.jvp(link.mean, (eta,), (jnp.ones_like(eta),))
@@ -86,6 +86,6 @@ def _of_target(
     # The mean's variance, by the delta method, joins the noise as a greater dispersion.
     added = safe_divide(jnp.where(inside, rate**2 * variance, 0), family.variance(mu))
     target = Target(mu, dispersion / weight + added, weight)
-    shares = jnp.stack([tail, 1 - tail])
+    shares = jnp.array([tail, 1 - tail])
     bounds = jax.vmap(lambda share: quantile(family, target, jnp.full_like(mu, share)))(shares)
     return jnp.where(inside[None], bounds, jnp.nan)

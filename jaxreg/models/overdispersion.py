@@ -46,7 +46,7 @@ class _Task(NamedTuple):
 class _Round(NamedTuple):
     overdispersion: Float[Array, ""]
     verdict: Verdict
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     done: Bool[Array, ""]
 
 
@@ -103,7 +103,7 @@ def _updated(task: _Task, outcome: glm.Outcome, count: Array) -> _Round:
 def _solve(task: _Task) -> tuple[Array, _Round]:
     def advance(last: _Round) -> _Round:
         p = at_overdispersion(task.problem, last.overdispersion)
-        return _updated(task._replace(problem=p), glm.solve(p)[1], last.count)
+        return _updated(task._replace(problem=p), glm.solve(p)[1], last.steps)
 
     state = _first_round(cast(NegativeBinomial, task.problem.family))
     if is_eager():

@@ -24,7 +24,7 @@ class _Search(NamedTuple):
     low: Float[Array, ""]
     high: Float[Array, ""]
     move: Float[Array, ""]
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
 
 
 def scalar_minimum(loss: Callable[[Array], Array], start: Array, low: Array, high: Array) -> Array:
@@ -36,10 +36,10 @@ def scalar_minimum(loss: Callable[[Array], Array], start: Array, low: Array, hig
         newton = jnp.where(curvature > 0, -slope / curvature, -jnp.sign(slope) * _LONGEST_STEP)
         goal = s.at + jnp.clip(newton, -_LONGEST_STEP, _LONGEST_STEP)
         goal = jnp.where((low <= goal) & (goal <= high), goal, (low + high) / 2)
-        return _Search(goal, low, high, jnp.abs(goal - s.at), s.count + 1)
+        return _Search(goal, low, high, jnp.abs(goal - s.at), s.steps + 1)
 
     def going(s: _Search) -> Array:
-        return (s.move > eps_of(start) ** 0.6) & (s.count < _MOST_STEPS)
+        return (s.move > eps_of(start) ** 0.6) & (s.steps < _MOST_STEPS)
 
     first = _Search(jnp.clip(start, low, high), low, high, jnp.ones_like(start), jnp.int32(0))
     return lax.while_loop(going, step, first).at

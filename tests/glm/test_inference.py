@@ -271,7 +271,9 @@ def test_the_likelihood_chooses_a_tweedie_power():
     assert search.settings == {"family.power": 1.5}
     fit = np.asarray(search.model.fit(X, y, np.arange(N) < 20).predict(X))
     peer = PEER.Tweedie(var_power=1.5)
-    assert_allclose(search.score, greatest(lambda phi: peer.loglike_obs(y, fit, 1, phi)[20:].mean()), 1e-7)
+    assert_allclose(
+        search.score, greatest(lambda phi: peer.loglike_obs(y, fit, 1, phi)[20:].mean()), 1e-7
+    )
 
 
 @pytest.mark.parametrize(
