@@ -191,7 +191,7 @@ class _Descents:
         """Descend from `free`, and say why the descent ended."""
         dtype = self.objective.study.whole.data.y.dtype
         memory = _Memory(self.optimizer.init(free), jnp.zeros((), dtype))
-        model, study, metric = self.objective
+        model, study, metric, _ = self.objective
         jumps = study.leaves_one_out and metric != "evidence" and not held_out.is_smooth(model)
         take_step = _step_by_secants if jumps else _step
         accepted = None

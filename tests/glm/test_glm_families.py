@@ -74,7 +74,8 @@ def test_a_deviance_that_its_variance_does_not_imply_is_minimised(outlier):
     fitted = GLM(Huber()).fit(X, y, W)
     error = np.asarray(fitted.predict(X) - y)
     assert_allclose((W * np.clip(error, -0.3, 0.3)) @ rows, 0, atol=1e-7)
-    assert np.isnan(fitted.summary().aic)
+    with pytest.warns(jaxreg.DataWarning, match="not whole numbers"):
+        assert np.isnan(fitted.summary().aic)
     inside = W * (np.abs(error) < 0.3)
     wanted = np.linalg.solve(rows.T * inside @ rows, rows.T * inside)[1]
     assert_allclose(jax.grad(lambda y: GLM(Huber()).fit(X, y, W).coef[0])(y), wanted, atol=1e-9)

@@ -47,7 +47,8 @@ def assert_same(found, wanted, X):
     assert_allclose(found.predict(X[:7]), wanted.predict(X[:7]), rtol=1e-8)
     if hasattr(wanted, "statistics"):
         for robust in (False, True):
-            errors = (f.summary(robust=robust).std_error for f in (found, wanted))
+            with pytest.warns(jaxreg.DataWarning, match="not whole numbers"):
+                errors = [f.summary(robust=robust).std_error for f in (found, wanted)]
             assert_allclose(*errors, rtol=1e-6)
 
 
