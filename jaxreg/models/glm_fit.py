@@ -244,8 +244,10 @@ def _linear_predictor(fitted: GLMFit, X: Matrix, offset: Array | float = 0) -> A
 def _predictor_variance(fitted: GLMFit, X: Matrix) -> Array:
     s = typed(FitStatistics, fitted.statistics)
     if s.sandwich is None:
-        return s.dispersion * map_rows(s.leverage, X)
-    return map_rows(s.sandwich.variance_at, X)[:, 0]
+        variance = s.dispersion * map_rows(s.leverage, X)
+    else:
+        variance = map_rows(s.sandwich.variance_at, X)[:, 0]
+    return jnp.where(fitted.penalised, jnp.nan, variance)  # a traced penalty cannot be refused
 
 
 def _mean(fitted: GLMFit, X: Matrix, offset: Array | float = 0) -> Array:
