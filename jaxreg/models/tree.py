@@ -51,6 +51,10 @@ class RegressionTree(Model[RegressionTreeFit]):
         complexity: Pruning minimises the share of that error left, plus this much for each leaf.
         max_bins: A feature with at most this many distinct values is split exactly.
         nominal: The columns that hold labels, and are split by sets of levels.
+        min_samples_split: The fewest rows in a node that is split.
+        max_leaves: If given, the splits of greatest gain are made first, up to so many leaves.
+        max_features: If given, each node tries so many features, drawn with the fit's `key`. If
+            none of them can split it, it tries all.
 
     Examples:
         >>> import jaxreg, numpy as np
@@ -67,6 +71,9 @@ class RegressionTree(Model[RegressionTreeFit]):
     complexity: Hyper = hyper(NON_NEGATIVE, 0.0)
     max_bins: int = option(255, least=2)
     nominal: tuple[int, ...] = tree_base.nominal_columns()
+    min_samples_split: int = option(2, least=2)
+    max_leaves: int | None = option(None, least=1)
+    max_features: int | None = option(None, least=1)
 
     allow_missing = True
 
@@ -87,6 +94,9 @@ class RegressionTree(Model[RegressionTreeFit]):
         tree_base.check_memory(
             name, data.X, self.max_bins, node_entries=room * (16 + level_sets), limit="max_depth"
         )
+        lottery = None
+        if self.max_features is not None:
+            lottery = cart.Lottery(key, step_limit(self.max_features))
         problem, tree = cart.prepare(
             *held_fixed(data.X, data.y, data.w),
             repeats=repeats,
@@ -95,10 +105,14 @@ class RegressionTree(Model[RegressionTreeFit]):
             room=room,
             max_depth=step_limit(n if self.max_depth is None else self.max_depth),
             min_leaf=step_limit(self.min_samples_leaf),
+            min_split=step_limit(self.min_samples_split),
             min_gain=self.min_gain,
+            lottery=lottery,
         )
         tree_base.check_levels(name, problem.table)
         tree = tree_base.trimmed(growth.grow(problem, tree), self.min_samples_leaf)
+        if self.max_leaves is not None:
+            tree = cart.best_first(tree, step_limit(self.max_leaves))
         return functools.partial(_finish, problem.table, tree, data)
 
 

@@ -37,7 +37,8 @@ class TreeFit(Fitted):
         right: The node's right child, or -1 in a leaf.
         feature: The column that the node tests.
         threshold: A row goes left if `x[feature] < threshold`.
-        margin: A few roundings. A value this little below the threshold counts as equal to it.
+        margin: A few roundings. A value this little below the threshold counts as equal to it. If
+            it is negative, a value on the threshold goes left.
         left_levels: For a nominal feature, a bit for each of its `levels`, lowest bit first: set
             if that level goes left.
         missing_left: Whether NaN, or a level that training did not see, goes left.

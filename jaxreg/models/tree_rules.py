@@ -95,7 +95,7 @@ def _threshold(value: Array, margin: Array, exact: bool) -> float:
     """The short decimal that a threshold stands for, or else the exact point where rows part."""
     if exact or not np.isfinite(value):
         return float(value - margin)
-    short = _shortest(float(value), float(margin))
+    short = _shortest(float(value), abs(float(margin)))
     digits = short.partition("e")[0].replace(".", "").strip("-0")
     return float(short if len(digits) <= np.finfo(value.dtype).precision - 1 else value - margin)
 
@@ -137,6 +137,9 @@ class _Writer:
     def condition(self, j: int, allowed: _Range) -> str:
         name = self.names[j]
         low, high = allowed.low, allowed.high
+        under, over, above = "<", ">=", "<="
+        if (self.tree.margin < 0).any():
+            under, over, above = "<=", ">", "<"
         if low >= high or allowed.codes == frozenset():
             return f"{name} is missing"
         if allowed.codes is not None:
@@ -144,11 +147,11 @@ class _Writer:
         elif low == -math.inf and high == math.inf:
             return f"{name} is not missing"
         elif low == -math.inf:
-            text = f"{name} < {_shortest(high)}"
+            text = f"{name} {under} {_shortest(high)}"
         elif high == math.inf:
-            text = f"{name} >= {_shortest(low)}"
+            text = f"{name} {over} {_shortest(low)}"
         else:
-            text = f"{_shortest(low)} <= {name} < {_shortest(high)}"
+            text = f"{_shortest(low)} {above} {name} {under} {_shortest(high)}"
         shown = allowed.missing and self.tree.had_missing[j]
         return f"({text} or {name} is missing)" if shown else text
 

@@ -13,11 +13,12 @@ a histogram. R(t) is the weighted squared error of the rows in node t about thei
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxreg.design.products import weighted_variance
 from jaxreg.runtime import memory, program
@@ -28,7 +29,14 @@ from jaxreg.solvers.tree import growth
 from jaxreg.solvers.tree.batch import Batch, RowCells, list_cells, slots_for, sum_terms
 from jaxreg.solvers.tree.growth import Growth, Nodes, Problem, Search, Sweep
 from jaxreg.solvers.tree.histogram import Histogram, Layout, padded_cells
-from jaxreg.solvers.tree.splits import Scored, best_splits, variance_gain
+from jaxreg.solvers.tree.splits import (
+    Criterion,
+    Scored,
+    Sides,
+    best_splits,
+    keep_where,
+    variance_gain,
+)
 from jaxreg.solvers.tree.table import COUNT, Repeats, Table, resolution, tabulate
 
 _CHANNELS = 3
@@ -37,15 +45,47 @@ _TILE_ENTRIES_A_CELL = 32
 """A histogram has this many times fewer cells than a tile has entries."""
 
 
+class Lottery(NamedTuple):
+    """Each node tries `count` features, drawn at random."""
+
+    key: PRNGKeyArray
+    count: Int[Array, ""]
+
+    def drawn(self, table: Table, batch: Batch) -> Bool[Array, "slots d"]:
+        """The features of each node. Those that are constant in the whole table come last."""
+        n, d = table.X.shape
+        varies = (table.bins.distinct > 1) | table.census.has_missing
+
+        def of_node(start: Array, stop: Array) -> Array:
+            # Rows of weight 0 come first, so a place that is counted from the end ignores them.
+            key = jax.random.fold_in(jax.random.fold_in(self.key, n - start), n - stop)
+            tickets = jnp.where(varies, jax.random.uniform(key, (d,), jnp.float32), 1)
+            return tickets <= jnp.sort(tickets)[jnp.minimum(self.count, d) - 1]
+
+        return jax.vmap(of_node)(batch.start, batch.stop)
+
+
 class _LeastSquares(Search):
     """A search for the split of greatest ΔR, which must be at least `least_gain`."""
 
     layout: Layout
     least_gain: Float[Array, ""]
+    lottery: Lottery | None
 
     def best_in(self, histogram: Histogram, table: Table, batch: Batch, min_leaf: Array) -> Scored:
-        found = best_splits(histogram, table, [variance_gain], min_leaf=min_leaf, noise=batch.noise)
-        splits, gain = jax.tree.map(lambda a: a[0], found)
+        criteria: list[Criterion] = [variance_gain]
+        if self.lottery is not None:
+            drawn = self.lottery.drawn(table, batch)
+
+            def if_drawn(sides: Sides) -> Array:
+                return jnp.where(drawn[sides.slot, sides.column], variance_gain(sides), -jnp.inf)
+
+            criteria.append(if_drawn)
+        found = best_splits(histogram, table, criteria, min_leaf=min_leaf, noise=batch.noise)
+        splits, gain = of_all = jax.tree.map(lambda a: a[0], found)
+        if self.lottery is not None:  # a node that no drawn feature can split tries them all
+            of_drawn = jax.tree.map(lambda a: a[1], found)
+            splits, gain = keep_where(of_drawn.gain > -jnp.inf, of_drawn, of_all)
         # A split that gains nothing can still open the way to one that does, as in XOR.
         enough = gain >= self.least_gain * (1 - resolution(gain))
         return Scored(splits, jnp.where(enough, jnp.where(gain > batch.noise, gain, 0), -1))
@@ -145,7 +185,9 @@ def _root_error(table: Table) -> Float[Array, ""]:
     return between + table.merged.scatter.sum()
 
 
-def _searches(table: Table, least_gain: Array, room: int) -> tuple[Search, ...]:
+def _searches(
+    table: Table, least_gain: Array, room: int, lottery: Lottery | None
+) -> tuple[Search, ...]:
     n, d = table.X.shape
     choices = profile().tree
     most_per_node = padded_cells(d * (table.n_bins + 1))
@@ -154,12 +196,14 @@ def _searches(table: Table, least_gain: Array, room: int) -> tuple[Search, ...]:
     slots = min(slots_for(entries, n), choices.most_slots, -(-choices.most_columns_a_batch // d))
     cells = min(slots * most_per_node, memory.tile_entries() // _TILE_ENTRIES_A_CELL)
     layout = Layout.of(table.bins_used, table.n_bins, cells)
-    by_bins = _ByBins(slots, layout, least_gain, _cells_of_rows(table, layout))
+    by_bins = _ByBins(slots, layout, least_gain, lottery, _cells_of_rows(table, layout))
     if room <= 2 * choices.least_leaves_to_rank:
         return (by_bins,)
     slots = slots_for(_CHANNELS * d * choices.most_rows_to_rank, n)
     ranks = Layout.even(d, choices.most_rows_to_rank, slots)
-    return _ByRanks(slots, ranks, least_gain, pays=2 * ranks.per_node < layout.per_node), by_bins
+    return _ByRanks(
+        slots, ranks, least_gain, lottery, pays=2 * ranks.per_node < layout.per_node
+    ), by_bins
 
 
 @program
@@ -174,15 +218,35 @@ def prepare(
     room: int,
     max_depth: Array,
     min_leaf: Array,
+    min_split: Array,
     min_gain: Array,
+    lottery: Lottery | None,
 ) -> tuple[Problem, Growth]:
     """What `growth.grow` needs, for a tree of at most `room` nodes."""
     table = tabulate(X, y, w, nominal=nominal, max_bins=max_bins, repeats=repeats)
     least_gain = lax.stop_gradient(min_gain) * _root_error(table)
+    searches = _searches(table, least_gain, room, lottery)
     problem = Problem(
-        table, min_leaf.astype(X.dtype), max_depth, _searches(table, least_gain, room)
+        table, min_leaf.astype(X.dtype), max_depth, searches, min_split.astype(X.dtype)
     )
     return problem, growth.seed(problem, room)
+
+
+@program
+def best_first(tree: Growth, most_leaves: Int[Array, ""]) -> Growth:
+    """The subtree that grows by always splitting the leaf of greatest ΔR, up to so many leaves."""
+    nodes = tree.nodes
+    offer = jnp.where(nodes.left >= 0, nodes.gain, -1)
+
+    def split_one(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        waiting, keep = state
+        best = jnp.argmax(waiting)
+        children = jnp.stack([nodes.left[best], nodes.right[best]])
+        return waiting.at[best].set(-1).at[children].set(offer[children]), keep.at[best].set(True)
+
+    splits = jnp.minimum(most_leaves - 1, jnp.sum(nodes.left >= 0, dtype=most_leaves.dtype))
+    start = jnp.full_like(offer, -1).at[0].set(offer[0]), jnp.zeros(tree.room, bool)
+    return growth.prune(tree, lax.fori_loop(jnp.zeros_like(splits), splits, split_one, start)[1])
 
 
 def prune(table: Table, tree: Growth, complexity: Array) -> Growth:

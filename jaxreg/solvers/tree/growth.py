@@ -50,6 +50,7 @@ class Problem(eqx.Module):
     min_leaf: Float[Array, ""]
     max_depth: Int[Array, ""]
     searches: tuple[Search, ...]
+    min_split: Float[Array, ""] | int = 2
 
 
 class Nodes(NamedTuple):
@@ -165,7 +166,8 @@ def _search_level(problem: Problem, tree: Growth, member: Int[Array, " n"]) -> S
         return repeat(-(-chosen.sum(dtype=jnp.int32) // at_once), one_batch, found)
 
     rows = level.stop - level.start
-    waiting = (rows > 1) & (totals[:, SQUARES] > 0) & (totals[:, COUNT] >= 2 * problem.min_leaf)
+    least_count = jnp.maximum(2 * problem.min_leaf, problem.min_split)
+    waiting = (rows > 1) & (totals[:, SQUARES] > 0) & (totals[:, COUNT] >= least_count)
     found = Scored(Splits.blank(width, table), jnp.full(width, -1, terms.dtype))
     for search in problem.searches:
         chosen = waiting & search.takes(rows)
