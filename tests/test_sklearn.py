@@ -25,6 +25,18 @@ SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_suppor
         (linear_model.Ridge, {"alpha": np.array([1.0, 30.0])}, Y, LINEAR),
         (linear_model.RidgeCV, {}, y, (*LINEAR, "alpha_", "best_score_")),
         (linear_model.RidgeCV, {"cv": 3}, y, (*LINEAR, "alpha_", "best_score_")),
+        (
+            linear_model.RidgeCV,
+            {"scoring": "neg_median_absolute_error", "store_cv_results": True},
+            Y,
+            (*LINEAR, "alpha_", "best_score_", "cv_results_"),
+        ),
+        (
+            linear_model.RidgeCV,
+            {"alphas": (0.01, 0.3, 3), "alpha_per_target": True, "store_cv_results": True},
+            np.c_[y, np.sin(9 * y)],
+            (*LINEAR, "alpha_", "best_score_", "cv_results_"),
+        ),
         (linear_model.Lasso, {"alpha": 0.1, **TIGHT}, Y, LINEAR),
         (linear_model.ElasticNet, {"alpha": 0.1, "positive": True, "tol": 1e-14}, y, LINEAR),
         (
@@ -33,6 +45,13 @@ SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_suppor
             y,
             (*LINEAR, "alphas_", "mse_path_"),
         ),
+        (
+            linear_model.ElasticNetCV,
+            {"l1_ratio": [0.3, 1], "alphas": 5, "cv": 2, "tol": 1e-14},
+            y,
+            (*LINEAR, "alphas_", "mse_path_", "alpha_", "l1_ratio_"),
+        ),
+        (kernel_ridge.KernelRidge, {"kernel": 2 * Matern()}, y, ("dual_coef_",)),
         (kernel_ridge.KernelRidge, {}, y, ("dual_coef_", "X_fit_")),
         (kernel_ridge.KernelRidge, {"kernel": "poly", "degree": 2}, Y, ("dual_coef_",)),
         (svm.SVR, {"gamma": "auto", **TIGHT}, y, SUPPORT),
@@ -80,8 +99,11 @@ def test_kernel_ridge_cv_is_a_grid_search():
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [
-        (ours.Ridge(positive=True), "positive=True"),
-        (ours.RidgeCV(scoring="r2"), "scoring='r2'"),
+        (ours.LinearRegression(tol=0.1), "tol=0.1"),
+        (ours.RidgeCV(cv=3, alpha_per_target=True), "alpha_per_target=True"),
+        (ours.ElasticNetCV(l1_ratio=[0, 1]), "l1_ratio must be"),
+        (ours.TweedieRegressor(power=0.5), "power=0.5"),
+        (ours.TweedieRegressor(link="logit"), "link must be"),
         (ours.SVR(kernel="sigmoid"), "kernel='sigmoid'"),
         (ours.SVR(gamma=-1), "gamma must be"),
         (ours.KernelRidge(kernel_params={"a": 1}), "kernel_params"),

@@ -41,6 +41,19 @@ def is_quiet() -> bool:
     return _quiet.get()
 
 
+_unfinished = contextvars.ContextVar("unfinished", default=ConvergenceWarning)
+
+
+@contextlib.contextmanager
+def unfinished_fits_warn_with(subclass: type[ConvergenceWarning]) -> Iterator[None]:
+    """Issue a subclass in place of `ConvergenceWarning`, such as one that another library knows."""
+    token = _unfinished.set(subclass)
+    try:
+        yield
+    finally:
+        _unfinished.reset(token)
+
+
 def warn(message: str, category: type[Warning] = DataWarning) -> None:
     """Issue a warning that points at the first caller outside jaxreg."""
     if is_quiet():
@@ -49,4 +62,6 @@ def warn(message: str, category: type[Warning] = DataWarning) -> None:
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(("jaxreg.", "equinox.")):
         frame, level = frame.f_back, level + 1
+    if category is ConvergenceWarning:
+        category = _unfinished.get()
     warnings.warn(message, category, stacklevel=level)

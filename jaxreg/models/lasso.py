@@ -1,5 +1,6 @@
 """The lasso and the elastic net."""
 
+import functools
 from typing import Protocol
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.base import Model
-from jaxreg.core.checks import SPARSE_STORES, Data, Stores
+from jaxreg.core.checks import SPARSE_STORES, Data, Input, Stores
 from jaxreg.core.hyper import NON_NEGATIVE, UNIT, Hyper, flag, hyper, option, tolerance
 from jaxreg.models.linear import PenalisedFit
 from jaxreg.runtime import program, shapes
@@ -132,6 +133,25 @@ def fit_elastic_net(
     """Fit either model to checked data, from the coefficients `start` or from 0."""
     coef, intercept, info = lasso.solve(pose(model, data, model.alpha, l1_ratio, start=start))
     return PenalisedFit(coef, intercept, info=info)
+
+
+def fit_from(
+    model: Lasso | ElasticNet, start: Float[np.ndarray, " d"], X: Input, y: Input, w: Input
+) -> PenalisedFit:
+    """`model.fit(X, y, w)`, with the solver started at the coefficients `start`."""
+    return model._checked_fit(functools.partial(_fit_from, start=start), X, y, w, None)
+
+
+def _fit_from(
+    model: Lasso | ElasticNet, data: Data, key: PRNGKeyArray, *, start: np.ndarray
+) -> PenalisedFit:
+    d = data.X.shape[1]
+    if start.shape != (d,) or not np.isfinite(start).all():
+        raise ValueError(
+            f"A warm start needs a finite coefficient for each of the {d} features; got {start}."
+        )
+    l1_ratio = model.l1_ratio if isinstance(model, ElasticNet) else 1.0
+    return fit_elastic_net(model, data, l1_ratio, jax.device_put(start.astype(data.X.dtype)))
 
 
 @program

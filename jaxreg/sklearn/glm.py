@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import field, fields
 from typing import Self
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.metrics import r2_score
@@ -78,13 +77,12 @@ class GLM(LinearEstimator):
             sample_weight: A weight of k counts as k copies of its row.
             offset: A number, or one for each row, to add to the linear predictor.
         """
-        X, y, w = self._training_arrays(X, y, sample_weight)
-        with jax.enable_x64(True):
-            offset = None if offset is None else _offsets(offset, len(y))
-            fitted = self._fit_model(self._build(X, w), X, y, w, offset=offset)
-            self.fitted_ = jax.device_get(fitted)
-        self._publish(self.fitted_, X)
-        return self
+
+        def fit(X: np.ndarray, y: np.ndarray, w: np.ndarray) -> glm.GLMFit:
+            offsets = None if offset is None else _offsets(offset, len(y))
+            return self._fit_model(self._build(X, w), X, y, w, offset=offsets)
+
+        return self._fit_and_publish(fit, X, y, sample_weight)
 
     def predict(self, X: Input, offset: Input = None) -> np.ndarray:
         """The mean at each row.

@@ -2,17 +2,20 @@
 
 import dataclasses
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.utils import Tags
+from sklearn.gaussian_process.kernels import Kernel as TheirKernel
+from sklearn.utils import Tags, check_array
 
 from jaxreg import kernels
 from jaxreg.core.base import Fitted, Model
+from jaxreg.core.checks import Input
 from jaxreg.core.hyper import replace
 from jaxreg.kernels.names import KERNELS
 from jaxreg.runtime import shapes
 from jaxreg.sklearn.base import Estimator
+from jaxreg.sklearn.kernel_objects import translated
 
 _NAMES = (*KERNELS, "precomputed")
 _MOST_PADDED = 4096
@@ -40,9 +43,38 @@ class KernelEstimator(Estimator):
     degree: Any
     coef0: float
 
+    _takes_functions: ClassVar[bool] = False
+    """Whether `kernel` may be a function on NumPy arrays, from which `_matrix` makes a matrix."""
+
+    @property
+    def _is_function(self) -> bool:
+        is_object = isinstance(self.kernel, kernels.Kernel | TheirKernel)
+        return self._takes_functions and callable(self.kernel) and not is_object
+
     @property
     def _precomputed(self) -> bool:
-        return isinstance(self.kernel, str) and self.kernel == "precomputed"
+        """Whether the core model sees the kernel only as a matrix."""
+        return self._is_function or (isinstance(self.kernel, str) and self.kernel == "precomputed")
+
+    def _matrix(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _against_training_rows(self, X: np.ndarray) -> np.ndarray:
+        K = check_array(self._matrix(X, self._rows), dtype=X.dtype, input_name="The kernel matrix")
+        if K.shape != (wanted := (len(X), len(self._rows))):
+            raise ValueError(f"The kernel must give a matrix of shape {wanted}; got {K.shape}.")
+        return K
+
+    def _training_arrays(self, X: Input, y: Input, sample_weight: Input) -> tuple[np.ndarray, ...]:
+        X, y, w = super()._training_arrays(X, y, sample_weight)
+        if self._is_function:
+            self._rows = X.copy()
+            X = self._against_training_rows(X)
+        return X, y, w
+
+    def _query_array(self, X: Input) -> np.ndarray:
+        X = super()._query_array(X)
+        return self._against_training_rows(X) if self._is_function else X
 
     def _need_kernel(self, what: str) -> None:
         if self._precomputed:
@@ -67,10 +99,18 @@ class KernelEstimator(Estimator):
     def _kernel(self, X: np.ndarray, w: np.ndarray) -> kernels.Kernel:
         if isinstance(self.kernel, kernels.Kernel):
             return self.kernel
-        if self.kernel not in _NAMES:
+        if isinstance(self.kernel, TheirKernel):
+            signal, noise = translated(self.kernel, X.shape[1])
+            if noise is not None:
+                raise ValueError(
+                    f"{type(self).__name__} does not support a WhiteKernel. Take it out of the "
+                    "kernel, or use GaussianProcessRegressor."
+                )
+            return signal
+        if self.kernel not in _NAMES and not self._is_function:
             raise ValueError(
                 f"{type(self).__name__} does not support kernel={self.kernel!r}. "
-                f"Give one of {', '.join(_NAMES)}, or a jaxreg.kernels.Kernel."
+                f"Give one of {', '.join(_NAMES)}, or a kernel object."
             )
         if self._precomputed:
             if X.shape[0] != X.shape[1]:
@@ -103,5 +143,5 @@ class KernelEstimator(Estimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.pairwise = self._precomputed
+        tags.input_tags.pairwise = self._precomputed and not self._is_function
         return tags

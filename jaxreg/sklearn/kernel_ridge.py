@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.metrics.pairwise import pairwise_kernels
 
 import jaxreg
 from jaxreg.core.base import Fitted
@@ -24,12 +25,12 @@ class KernelRidge(KernelEstimator):
 
     Args:
         alpha: The strength of the penalty: one number, or one for each target.
-        kernel: A kernel's name, "precomputed", or a `jaxreg.kernels.Kernel`.
+        kernel: A kernel's name, "precomputed", a kernel object, or a function of two rows.
         gamma: The scale of a named kernel. None and "auto" are 1 / features, and "scale" is that
             over the variance of X.
         degree: The degree of the polynomial kernel.
         coef0: Its constant term.
-        kernel_params: Not supported. It must be None.
+        kernel_params: Keyword arguments for such a function.
         fit_intercept: Whether to fit an intercept, which is not penalised.
 
     Attributes:
@@ -43,13 +44,19 @@ class KernelRidge(KernelEstimator):
     gamma: float | str | None = None
     degree: int = 3
     coef0: float = 1
-    kernel_params: None = None
+    kernel_params: dict[str, object] | None = None
     fit_intercept: bool = False
 
-    _many_targets = True
-    _only_defaults = ("kernel_params",)
+    _many_targets, _takes_functions = True, True
+
+    def _matrix(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        return pairwise_kernels(X, Z, metric=self.kernel, **(self.kernel_params or {}))
 
     def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> Fitted:
+        if self.kernel_params and not self._is_function:
+            raise ValueError(
+                "KernelRidge takes kernel_params only for a kernel that is a function."
+            )
         kernel = self._kernel(X, w)
 
         def fit(alpha: float, y: np.ndarray) -> Fitted:
@@ -63,7 +70,7 @@ class KernelRidge(KernelEstimator):
     def _publish(self, fitted: KernelRidgeFit, X: np.ndarray) -> None:
         self.dual_coef_ = fitted.coef
         self.intercept_ = fitted.intercept[()]
-        self.X_fit_ = X
+        self.X_fit_ = self._rows if self._is_function else X
 
 
 @estimator

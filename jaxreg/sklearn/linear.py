@@ -5,18 +5,18 @@ Arguments that only steer scikit-learn's own solvers, such as `solver`, `copy_X`
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import field
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.model_selection import GridSearchCV
+from sklearn.utils.metadata_routing import UNUSED
 
 import jaxreg
 from jaxreg import penalties
-from jaxreg.core.base import Fitted
+from jaxreg.core.base import Fitted, Model
 from jaxreg.core.checks import Input
+from jaxreg.models.lasso import fit_from
 from jaxreg.models.linear import LeastSquaresFit
 from jaxreg.models.predictors import LinearFit
 from jaxreg.sklearn.base import Estimator, alpha_for_each_target, estimator, fit_each_target
@@ -43,10 +43,26 @@ class LinearEstimator(Estimator):
 
     def _publish_progress(self, fitted: Fitted, y: np.ndarray, w: np.ndarray) -> None:
         """A lasso's duality gap and steps, in scikit-learn's units."""
-        centred = y - np.average(y, axis=0, weights=w) * self.get_params()["fit_intercept"]
+        self.dual_gap_, self.n_iter_ = self._progress(fitted, y, w)
+
+    def _progress(self, fitted: Fitted, y: np.ndarray, w: np.ndarray) -> tuple[Any, Any]:
+        centred = y - np.average(y, axis=0, weights=w) * vars(self)["fit_intercept"]
         null_objective = np.average(centred**2, axis=0, weights=w) / 2
-        self.dual_gap_ = float(fitted.info.optimality) * null_objective
-        self.n_iter_ = max(int(fitted.info.n_iter) // STEPS_AN_ITERATION, 1)
+        steps = int(fitted.info.n_iter)
+        iterations = max(steps // STEPS_AN_ITERATION, min(steps, 1))
+        return float(fitted.info.optimality) * null_objective, iterations
+
+    def _warm_coefficients(self, n_targets: int, n_features: int) -> np.ndarray | None:
+        """With `warm_start`, the last fit's coefficients, with a row for each target."""
+        if not (vars(self)["warm_start"] and "coef_" in vars(self)):
+            return None
+        coef = np.atleast_2d(self.coef_)
+        if coef.shape != (n_targets, n_features):
+            raise ValueError(
+                f"warm_start=True needs data like the last fit's: coef_ has shape {coef.shape}, "
+                f"but there are {n_targets} target(s) and {n_features} features."
+            )
+        return coef
 
     @staticmethod
     def _per_unit_weight(alpha: float, w: np.ndarray) -> penalties.L2:
@@ -57,18 +73,27 @@ class LinearEstimator(Estimator):
     def _query(self, X: np.ndarray) -> tuple[LinearFit, np.ndarray]:
         # As in scikit-learn, predictions follow a user's edits of the attributes.
         coef = np.reshape(np.transpose(self.coef_), self.fitted_.coef.shape)
-        intercept = np.broadcast_to(self.intercept_, self.fitted_.intercept.shape)
+        intercept = np.broadcast_to(np.squeeze(self.intercept_), self.fitted_.intercept.shape)
         if np.array_equal(coef, self.fitted_.coef) and np.all(intercept == self.fitted_.intercept):
             return self.fitted_, X
         return dataclasses.replace(self.fitted_, coef=coef, intercept=intercept), X
 
 
-class _FlatTarget(LinearEstimator):
-    """scikit-learn's penalised models treat a single column of targets as a vector."""
+class FlatTarget(LinearEstimator):
+    """scikit-learn's penalised models treat a single column of targets as a vector.
+
+    Only the intercept keeps its axis.
+    """
 
     def _training_arrays(self, X: Input, y: Input, sample_weight: Input) -> tuple[np.ndarray, ...]:
         X, y, w = super()._training_arrays(X, y, sample_weight)
-        return X, y[:, 0] if y.shape[1:] == (1,) else y, w
+        self._one_column = y.shape[1:] == (1,)
+        return X, y[:, 0] if self._one_column else y, w
+
+    def _publish(self, fitted: LinearFit, X: np.ndarray) -> None:
+        super()._publish(fitted, X)
+        if self._one_column and vars(self)["fit_intercept"]:
+            self.intercept_ = np.reshape(self.intercept_, 1)
 
 
 @estimator
@@ -78,12 +103,13 @@ class LinearRegression(LinearEstimator):
     Args:
         fit_intercept: Whether to fit an intercept, or to hold it at 0.
         copy_X: Has no effect.
-        tol: Only the default is supported. Rank is judged on scaled columns, by their rounding.
+        tol: At most the default. Rank is judged on scaled columns, by their rounding.
         n_jobs: Has no effect.
-        positive: Only the default is supported.
+        positive: Whether to allow no negative coefficient. The fit is then a `jaxreg.LinearModel`.
 
     Attributes:
-        rank_: The rank of the features, after centring if there is an intercept.
+        rank_: The rank of the features, after centring if there is an intercept. Not with
+            `positive`.
     """
 
     fit_intercept: bool = True
@@ -92,18 +118,25 @@ class LinearRegression(LinearEstimator):
     n_jobs: int | None = None
     positive: bool = False
 
-    _only_defaults, _sparse = ("positive", "tol"), True
+    _sparse = True
 
-    def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.LinearRegression:
+    def _build(self, X: np.ndarray, w: np.ndarray) -> Model[Any]:
+        if not self.tol <= LinearRegression.tol:
+            raise ValueError(f"LinearRegression does not support tol={self.tol!r}, above 1e-6.")
+        if self.positive:
+            bounds = penalties.Bounds(lower=0)
+            return jaxreg.LinearModel(penalty=bounds, fit_intercept=self.fit_intercept)
         return jaxreg.LinearRegression(self.fit_intercept)
 
-    def _publish(self, fitted: LeastSquaresFit, X: np.ndarray) -> None:
+    def _publish(self, fitted: LinearFit, X: np.ndarray) -> None:
         super()._publish(fitted, X)
-        self.rank_ = int(fitted.rank)
+        vars(self).pop("rank_", None)
+        if isinstance(fitted, LeastSquaresFit):
+            self.rank_ = int(fitted.rank)
 
 
 @estimator
-class Ridge(_FlatTarget):
+class Ridge(FlatTarget):
     """`jaxreg.Ridge`, with the arguments of scikit-learn's.
 
     It is solved directly, unless X is sparse and wide or the coefficients must be `positive`.
@@ -152,55 +185,7 @@ class Ridge(_FlatTarget):
 
 
 @estimator
-class RidgeCV(_FlatTarget):
-    """`jaxreg.RidgeCV`, with the arguments of scikit-learn's.
-
-    Args:
-        alphas: The candidates, which must be positive.
-        fit_intercept: Whether to fit an intercept, or to hold it at 0.
-        scoring: A scorer of scikit-learn's. Without `cv`, only the mean squared error is supported.
-        cv: The folds of a grid search. None is exact leave-one-out.
-        gcv_mode: Has no effect.
-        store_cv_results: Only the default is supported.
-        alpha_per_target: Only the default is supported.
-
-    Attributes:
-        alpha_: The chosen candidate.
-        best_score_: Its score. Without `cv`, that is minus its mean squared error.
-    """
-
-    alphas: ArrayLike = field(default=(0.1, 1.0, 10.0), kw_only=False)
-    fit_intercept: bool = True
-    scoring: str | Callable[..., float] | None = None
-    cv: object = None
-    gcv_mode: str | None = None
-    store_cv_results: bool = False
-    alpha_per_target: bool = False
-
-    _only_defaults = ("store_cv_results", "alpha_per_target")
-
-    def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> LinearFit:
-        if self.cv is not None:
-            ridge = Ridge(fit_intercept=self.fit_intercept)
-            grid = {"alpha": np.ravel(self.alphas)}
-            search = GridSearchCV(
-                ridge, grid, cv=self.cv, scoring=self.scoring, error_score="raise"
-            )
-            search.fit(X, y, **({} if np.all(w == 1) else {"sample_weight": w}))
-            self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
-            return search.best_estimator_.fitted_
-        if self.scoring not in (None, "neg_mean_squared_error"):
-            raise ValueError(f"RidgeCV does not support scoring={self.scoring!r} without cv.")
-        if len(X) < 2:
-            raise ValueError("Leave-one-out needs two rows or more; got 1 sample.")
-        fitted = self._fit_model(jaxreg.RidgeCV(self.alphas, self.fit_intercept), X, y, w)
-        mse = np.asarray(fitted.loo_mse)
-        self.alpha_, self.best_score_ = np.ravel(self.alphas)[mse.argmin()], -mse.min() * w.mean()
-        return fitted
-
-
-@estimator
-class _Proximal(_FlatTarget):
+class _Proximal(FlatTarget):
     """What `Lasso` and `ElasticNet` share."""
 
     alpha: float = field(default=1.0, kw_only=False)
@@ -215,6 +200,20 @@ class _Proximal(_FlatTarget):
     selection: str = "cyclic"
 
     _sparse = True
+    __metadata_request__fit: ClassVar = {"check_input": UNUSED}
+
+    def fit(
+        self, X: Input, y: Input, sample_weight: Input = None, check_input: bool = True
+    ) -> Self:
+        """Fit the estimator.
+
+        Args:
+            X: The rows, of shape (n, features).
+            y: The targets.
+            sample_weight: A weight of k counts as k copies of its row.
+            check_input: Has no effect: the input is always checked.
+        """
+        return super().fit(X, y, sample_weight)
 
     def _settings(self) -> dict[str, Any]:
         return {
@@ -227,12 +226,24 @@ class _Proximal(_FlatTarget):
 
     def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> LinearFit:
         model = self._build(X, w)
+        targets = y.reshape(len(y), -1).T
+        starts = self._warm_coefficients(len(targets), X.shape[1])
+
+        def fit(k: int) -> LinearFit:
+            if starts is None:
+                return model.fit(X, targets[k], w)
+            return fit_from(model, starts[k], X, targets[k], w)
+
+        fits = [fit(k) for k in range(len(targets))]
         if y.ndim == 1:
-            fitted = self._fit_model(model, X, y, w)
-        else:
-            fitted = fit_each_target(lambda k: self._fit_model(model, X, y[:, k], w), y.shape[1])
-        self._publish_progress(fitted, y, w)
-        return fitted
+            self._publish_progress(fits[0], y, w)
+            return fits[0]
+        gaps, iterations = zip(*map(self._progress, fits, targets, [w] * len(fits)), strict=True)
+        self.dual_gap_, self.n_iter_ = np.array(gaps), list(iterations)
+        return fit_each_target(fits.__getitem__, len(fits))
+
+    def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.Lasso | jaxreg.ElasticNet:
+        raise NotImplementedError
 
 
 @estimator
@@ -246,7 +257,7 @@ class Lasso(_Proximal):
         copy_X: Has no effect.
         max_iter: The most iterations, each of which is ten proximal steps.
         tol: The duality gap at which to stop, as a share of the objective at coef = 0.
-        warm_start: Has no effect.
+        warm_start: Whether to start from `coef_`, if there is one.
         positive: Whether to allow no negative coefficient.
         random_state: Has no effect.
         selection: Has no effect.
@@ -267,7 +278,7 @@ class ElasticNet(_Proximal):
         copy_X: Has no effect.
         max_iter: The most iterations, each of which is ten proximal steps.
         tol: The duality gap at which to stop, as a share of the objective at coef = 0.
-        warm_start: Has no effect.
+        warm_start: Whether to start from `coef_`, if there is one.
         positive: Whether to allow no negative coefficient.
         random_state: Has no effect.
         selection: Has no effect.
@@ -278,3 +289,12 @@ class ElasticNet(_Proximal):
 
     def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.ElasticNet:
         return jaxreg.ElasticNet(l1_ratio=self.l1_ratio, **self._settings())
+
+
+def __getattr__(name: str) -> type:
+    """Programs and pickles may look for `RidgeCV` here. Its own module imports this one."""
+    if name != "RidgeCV":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from jaxreg.sklearn.ridge_cv import RidgeCV
+
+    return RidgeCV

@@ -27,6 +27,11 @@ class _SupportVectors(KernelEstimator):
     max_iter: int = -1
     solver: str = "auto"
 
+    _takes_functions = True
+
+    def _matrix(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
+        return self.kernel(X, Z)  # type: ignore[operator, return-value]
+
     def _settings(self, X: np.ndarray, w: np.ndarray) -> dict[str, Any]:
         max_iter = None if self.max_iter == -1 else self.max_iter
         settings = {"C": self.C, "tol": self.tol, "max_iter": max_iter, "solver": self.solver}
@@ -41,14 +46,16 @@ class _SupportVectors(KernelEstimator):
         self.n_support_ = np.array([len(self.support_)], np.int32)
         self.n_iter_ = int(fitted.info.n_iter)
         self.fit_status_ = int(not fitted.info.converged)
-        self.shape_fit_ = X.shape
+        self.shape_fit_ = len(X), self.n_features_in_
 
     @property
     def coef_(self) -> np.ndarray:
         """The weights of the features, for the linear kernel."""
         if not (isinstance(self.kernel, str) and self.kernel == "linear"):
             raise AttributeError("coef_ exists only for kernel='linear'.")
-        return np.dot(self.dual_coef_, self.support_vectors_)
+        coef = np.dot(self.dual_coef_, self.support_vectors_)
+        coef.flags.writeable = False  # an edit would not reach the predictions
+        return coef
 
 
 @estimator
@@ -56,8 +63,8 @@ class SVR(_SupportVectors):
     """`jaxreg.SVR`, with the arguments of `sklearn.svm.SVR`.
 
     Args:
-        kernel: A name, as in scikit-learn ("rbf", "linear", "poly", "laplacian", "precomputed"), or
-            a `jaxreg.kernels.Kernel`.
+        kernel: A name, as in scikit-learn ("rbf", "linear", "poly", "laplacian", "precomputed"), a
+            kernel object, or a function from two tables to their kernel matrix.
         degree: The degree of the "poly" kernel.
         gamma: The factor of the distance or the dot product in a named kernel. "scale" is
             1 / (n_features X.var()), and "auto" is 1 / n_features.
@@ -94,8 +101,8 @@ class NuSVR(_SupportVectors):
     """`jaxreg.NuSVR`, with the arguments of `sklearn.svm.NuSVR`.
 
     Args:
-        kernel: A name, as in scikit-learn ("rbf", "linear", "poly", "laplacian", "precomputed"), or
-            a `jaxreg.kernels.Kernel`.
+        kernel: A name, as in scikit-learn ("rbf", "linear", "poly", "laplacian", "precomputed"), a
+            kernel object, or a function from two tables to their kernel matrix.
         degree: The degree of the "poly" kernel.
         gamma: The factor of the distance or the dot product in a named kernel. "scale" is
             1 / (n_features X.var()), and "auto" is 1 / n_features.

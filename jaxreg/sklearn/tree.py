@@ -21,48 +21,24 @@ Nominal: TypeAlias = int | str | Sequence[int | str] | np.ndarray | None
 _Model: TypeAlias = jaxreg.RegressionTree | jaxreg.ModelTree
 
 
-class _Tree(Estimator):
-    """What both trees share."""
+class TreeEstimator(Estimator):
+    """What all trees share."""
 
     _allow_missing = True
-    nominal: Nominal
-
-    def _build(self, X: np.ndarray, w: np.ndarray) -> _Model:
-        raise NotImplementedError
 
     def _names(self) -> list[str] | None:
         """The names of the columns, if a data frame was fitted."""
         names = vars(self).get("feature_names_in_")
         return None if names is None else list(names)
 
-    def _settings(self) -> dict[str, Any]:
-        """The arguments, with any name in `nominal` replaced by its column's number."""
-        settings = self.get_params()
-        if isinstance(self.nominal, str) or np.iterable(self.nominal):
-            names = self._names() or []
-            given = [self.nominal] if isinstance(self.nominal, str) else self.nominal
-            if unknown := [c for c in given if isinstance(c, str) and c not in names]:
-                raise ValueError(f"nominal names {unknown[0]!r}, which is not a column of X.")
-            settings["nominal"] = [names.index(c) if isinstance(c, str) else c for c in given]
-        return settings
-
-    def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> TreeFit:
+    def _grow(self, model: _Model, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> Any:
         n, d = X.shape
-        model = self._build(X, w)
-        self._check_levels(model, X, w)
         if n > _SMALL_ROWS or d >= _SMALL_COLUMNS or any(j >= d for j in model.nominal):
             return self._fit_model(model, X, y, w)
         # Constant columns change no tree, and let small tables share code that is slow to compile.
         fitted = self._fit_model(model, np.pad(X, ((0, 0), (0, _SMALL_COLUMNS - d))), y, w)
         narrowed = {name: np.asarray(getattr(fitted, name))[..., :d] for name in fitted._by_feature}
         return dataclasses.replace(fitted, **narrowed)
-
-    def _check_levels(self, model: _Model, X: np.ndarray, w: np.ndarray) -> None:
-        """Refuse too many levels by the column's name, which the model does not know."""
-        for j, name in enumerate(self._names() or []):
-            if j in model.nominal:
-                n_levels = len(np.unique(X[(w > 0) & ~np.isnan(X[:, j]), j]))
-                check_level_count(type(self).__name__, name, n_levels, model.max_bins)
 
     def _publish(self, fitted: TreeFit, X: np.ndarray) -> None:
         self.n_leaves_ = int(fitted.size)
@@ -94,6 +70,38 @@ class _Tree(Estimator):
         check_is_fitted(self, "fitted_")
         names = self._names() if feature_names is None else feature_names
         return self.fitted_.rules(names, levels, target_name, digits)
+
+
+class _Tree(TreeEstimator):
+    """A tree with jaxreg's own arguments, among them `nominal`."""
+
+    nominal: Nominal
+
+    def _build(self, X: np.ndarray, w: np.ndarray) -> _Model:
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments, with any name in `nominal` replaced by its column's number."""
+        settings = self.get_params()
+        if isinstance(self.nominal, str) or np.iterable(self.nominal):
+            names = self._names() or []
+            given = [self.nominal] if isinstance(self.nominal, str) else self.nominal
+            if unknown := [c for c in given if isinstance(c, str) and c not in names]:
+                raise ValueError(f"nominal names {unknown[0]!r}, which is not a column of X.")
+            settings["nominal"] = [names.index(c) if isinstance(c, str) else c for c in given]
+        return settings
+
+    def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> TreeFit:
+        model = self._build(X, w)
+        self._check_levels(model, X, w)
+        return self._grow(model, X, y, w)
+
+    def _check_levels(self, model: _Model, X: np.ndarray, w: np.ndarray) -> None:
+        """Refuse too many levels by the column's name, which the model does not know."""
+        for j, name in enumerate(self._names() or []):
+            if j in model.nominal:
+                n_levels = len(np.unique(X[(w > 0) & ~np.isnan(X[:, j]), j]))
+                check_level_count(type(self).__name__, name, n_levels, model.max_bins)
 
 
 @estimator

@@ -164,12 +164,17 @@ def _loss(
         rows = absent_rows.Rows(kernel=kernel, X=p.X, w=p.w, noise=noise, L=moving)
         evidence += absent_rows.on_evidence(jnp.where(p.w > 0, 0, p.w), rows, p.y, coef)
     loss = -evidence / (jnp.sum(p.w) * p.y[0].size)
-    # The logarithm of a pivot errs by the rounding of its diagonal entry, over the pivot.
-    sensitivity = jnp.sqrt(jnp.sum((jnp.diagonal(A) / jnp.diagonal(L) ** 2) ** 2)) / jnp.sum(p.w)
     # A constant target would send the variances to 0 for ever. An idle feature's lengthscale gets
     # here on a nearly flat loss, where a jump in curvature would defeat the line search.
     wall = jnp.sum(jnp.maximum(jnp.abs(theta - start) - _REACH, 0) ** 4) / 100
-    return loss + wall, 4 * eps_of(theta) * (jnp.abs(loss) + 1 + sensitivity)
+    return loss + wall, rounding_of(loss, A, L, p.w)
+
+
+def rounding_of(loss: Array, A: Array, L: Array, w: Array) -> Array:
+    """The rounding error in minus the log evidence of a row, when L is the factor of A."""
+    # The logarithm of a pivot errs by the rounding of its diagonal entry, over the pivot.
+    sensitivity = jnp.sqrt(jnp.sum((jnp.diagonal(A) / jnp.diagonal(L) ** 2) ** 2)) / jnp.sum(w)
+    return 4 * eps_of(loss) * (jnp.abs(loss) + 1 + sensitivity)
 
 
 class _Starts(NamedTuple):
