@@ -97,7 +97,10 @@ class GaussianProcessRegressor(Estimator):
         y = y.astype(np.float64)
         columns = y.reshape(len(y), -1)
         if self.n_targets not in (None, columns.shape[1]):
-            raise ValueError(f"y has {columns.shape[1]} targets, but n_targets={self.n_targets}.")
+            raise ValueError(
+                f"The number of targets seen in `y` is {columns.shape[1]}, but "
+                f"n_targets={self.n_targets}."
+            )
         kernel, noise = self._given_kernel(), self._known_noise(len(y))
         mean, spread = np.zeros(columns.shape[1]), np.ones(columns.shape[1])
         if self.normalize_y:
