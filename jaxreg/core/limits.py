@@ -100,7 +100,7 @@ class Limits:
     def in_full(self, known: Collection[str], owner: str = "The model") -> "Limits":
         """The limits by dotted names. Of two bounds that match a name, the later counts."""
         fixed = tuple(full for name in self.fixed for full in matching(name, known, owner))
-        bounds = {}
+        bounds: dict[str, tuple[End, End]] = {}
         for name, ends in self.bounds:
             tuned = [full for full in matching(name, known, owner) if full not in fixed]
             if not tuned:

@@ -86,7 +86,7 @@ class Kernel(Tunable, JittableMethods):
         Args:
             columns: A position, several of them, or a mask with an entry for each column.
         """
-        return OnColumns(self, columns)
+        return OnColumns(self, _as_positions(columns))
 
     def __add__(self, other: "Kernel | Hyper") -> "Kernel":
         return Sum(self, other if isinstance(other, Kernel) else Constant(other))

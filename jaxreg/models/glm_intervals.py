@@ -85,7 +85,7 @@ def _of_target(
     mu = jnp.where(inside, mu, family.inner_mean)
     # The mean's variance, by the delta method, joins the noise as a greater dispersion.
     added = safe_divide(jnp.where(inside, rate**2 * variance, 0), family.variance(mu))
-    target = Target(mu, dispersion / weight + added, weight)
+    target = Target(mu, added + dispersion / weight, weight)
     shares = jnp.array([tail, 1 - tail])
     bounds = jax.vmap(lambda share: quantile(family, target, jnp.full_like(mu, share)))(shares)
     return jnp.where(inside[None], bounds, jnp.nan)

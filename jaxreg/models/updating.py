@@ -41,7 +41,7 @@ class Earlier(NamedTuple):
         return Leading(L, jitter, jax.device_put(np.int32(count)), width)
 
 
-def appended(old: Array, new: Array) -> Array:
+def appended(old: Array | np.ndarray, new: Array | np.ndarray) -> Array:
     """Both arrays' rows. NumPy joins concrete ones, so that a new length compiles nothing."""
     join = np.concatenate if is_eager() else jnp.concatenate
     return join([old, new], dtype=old.dtype)  # type: ignore[return-value]
@@ -60,11 +60,11 @@ def joined(fitted: Fitted, old: Data, X: Input, y: Input, sample_weight: Input) 
         raise ValueError(f"y must have shape {wanted}, like the fit's targets; got {new.y.shape}.")
     # This names a bad cell by its place among the new rows. Unlike a fit's, all may weigh nothing.
     weightless = not is_traced(new.w) and not np.any(np.asarray(new.w))
-    checks.explain(Data(new.X, new.y, np.ones(1) if weightless else new.w))
+    checks.explain(Data(new.X, new.y, jax.device_put(np.ones(1)) if weightless else new.w))
     return jax.tree.map(appended, old, new)
 
 
 def refitted(model: Model[F], fitted: Fitted, rows: Data, earlier: Earlier | None) -> F:
     """`model`'s fit to `rows`. Its `_fit` takes the `earlier` factor."""
-    fit = functools.partial(type(model)._fit, earlier=earlier)
+    fit = functools.partial(type(model)._fit, earlier=earlier)  # type: ignore[call-arg]
     return columns.named(model._checked_fit(fit, rows.X, rows.y, rows.w, None), fitted.column_names)

@@ -112,7 +112,7 @@ def _linear_problem(
         X=data.X,
         w=data.w,
         eta=matmul(data.X, own) + fitted.intercept.ravel()[target],
-        derivatives=None,
+        derivatives=None,  # type: ignore[arg-type]  # `_with_loss` adds them
         coef=coef,
         active=used,
         stiffness=stiffness,
@@ -134,7 +134,7 @@ def _side_by_side(results: list[HeldOut]) -> HeldOut:
 def linear_model(model: LinearModel, fitted: LinearModelFit, rows: Side) -> HeldOut:
     """A fitted scale stays as it is."""
     data, results = rows.data, []
-    for target in np.arange(data.y.size // len(data.y), dtype=np.int32):
+    for target in map(jax.device_put, np.arange(data.y.size // len(data.y), dtype=np.int32)):
         capacity = linear.capacity_for(_movable(model._penalty, fitted.coef, target))
         newton.require_memory(data.w, capacity)
         results.append(newton.solve(_linear_problem(model, fitted, data, target, capacity)))
@@ -155,7 +155,7 @@ def _on_centers(model: KernelModel, fitted: KernelExpansion, data: Data) -> Prob
         X=matmul(fitted.kernel.tile(data.X, fitted.centers), root.T),
         w=data.w,
         eta=fitted._predict(data.X),
-        derivatives=None,
+        derivatives=None,  # type: ignore[arg-type]  # `_with_loss` adds them
         coef=coef,
         active=used,
         stiffness=jnp.full_like(coef, model.alpha),

@@ -45,7 +45,9 @@ def capacity_for(data: Data, free: Bool[Array, " n"]) -> int:
 
 
 @program
-def _ridge(kernel: Kernel, data: Data, alpha: Hyper, jitter: Array, fit_intercept: bool) -> HeldOut:
+def _ridge(
+    kernel: Kernel, data: Data, alpha: Hyper, jitter: Array | np.ndarray, fit_intercept: bool
+) -> HeldOut:
     alpha = jnp.asarray(alpha, jitter.dtype) + jitter
     return dual.ridge(kernel, data.X, data.y, data.w, alpha=alpha, fit_intercept=fit_intercept)
 

@@ -86,7 +86,7 @@ def _ridge_problem(fitted: LinearFit, data: Data, alpha: Hyper, fit_intercept: b
     d, eta = data.X.shape[1], _eta(fitted, data.X)
     return Problem(
         features=Columns(),
-        X=None,
+        X=None,  # type: ignore[arg-type]  # `_solve` adds it
         w=data.w,
         eta=eta,
         derivatives=squared_loss(data, eta),
@@ -106,7 +106,8 @@ def _wide_ridge(data: Data, alpha: Hyper, fit_intercept: bool) -> HeldOut:
 
 
 def ridge(model: LinearRegression | Ridge | RidgeCV, fitted: LinearFit, rows: Side) -> HeldOut:
-    data, alpha = rows.data, np.float64(0)
+    data = rows.data
+    alpha: Hyper = np.zeros(())
     if isinstance(model, Ridge):
         alpha = model.alpha
     elif isinstance(fitted, RidgeCVFit):

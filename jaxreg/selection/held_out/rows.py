@@ -39,13 +39,13 @@ class Found(NamedTuple):
     def score(self, metric: metrics.Metric) -> Float[Array, ""]:
         """A metric of the held-out predictions."""
         # Most metrics need only the predictions, and then compile once for every kind of model.
-        needs_family = metric in ("deviance", "log_density") and isinstance(self.fitted, GLMFit)
-        if metric == "log_density" and not needs_family and self.held_out.std is None:
+        needs_family = metric in ("deviance", "log_density")
+        fitted = self.fitted if needs_family and isinstance(self.fitted, GLMFit) else None
+        if metric == "log_density" and fitted is None and self.held_out.std is None:
             raise ValueError(
                 'With cv="loo", log_density needs a GLM or a GaussianProcess. Use folds, such as '
                 "cv=5, or another metric."
             )
-        fitted = self.fitted if needs_family else None
         return _score(metric, fitted, self.rows.data, self.held_out, self.prediction)
 
 

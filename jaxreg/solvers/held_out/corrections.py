@@ -82,13 +82,13 @@ class _Path(NamedTuple):
     move: Float[Array, " k+1"]
     held: Int[Array, " most"]
     """The entries of a move that are at their limits, and then padding."""
-    count: Int[Array, ""]
+    n_held: Int[Array, ""]
     arrived: Bool[Array, ""]
 
 
 def _minimum(inverse: Array, row: _Row, path: _Path) -> tuple[Array, Array]:
     """The move to the minimum without the row, with the path's held entries; and the row's room."""
-    used = jnp.arange(len(path.held)) < path.count
+    used = jnp.arange(len(path.held)) < path.n_held
     coupling = inverse[path.held] * used[:, None]
     among_held = add_diagonal(coupling[:, path.held] * used[None], ~used)
     direction = matmul(row.design, inverse)
@@ -116,18 +116,18 @@ def _within_limits(p: Problem, inverse: Inverse, matrix: Array, row: _Row) -> _C
         meets = share[first] < 1
         return _Path(
             move=path.move + jnp.minimum(share[first], 1) * step,
-            held=path.held.at[path.count].set(first),
-            count=path.count + meets,
+            held=path.held.at[path.n_held].set(first),
+            n_held=path.n_held + meets,
             arrived=~meets,
         )
 
     start = _Path(jnp.zeros_like(low), jnp.zeros(most, jnp.int32), jnp.int32(0), jnp.bool_(False))
-    path = lax.while_loop(lambda path: ~path.arrived & (path.count < most), advance, start)
+    path = lax.while_loop(lambda path: ~path.arrived & (path.n_held < most), advance, start)
     # Once more outside the loop, and in terms of the limits, so that it has a derivative.
     at_limits = jnp.where(jnp.abs(path.move - high) < jnp.abs(path.move - low), high, low)
     at_limits = jnp.where(jnp.isfinite(at_limits), at_limits, 0)
     move, room = _minimum(matrix, row, path._replace(move=at_limits))
-    return _Corrected(jnp.sum(row.design * move), inverse.is_lost(room), applies=path.count > 0)
+    return _Corrected(jnp.sum(row.design * move), inverse.is_lost(room), applies=path.n_held > 0)
 
 
 def _along_the_loss(p: Problem, inverse: Inverse, matrix: Array, row: _Row) -> _Corrected:
