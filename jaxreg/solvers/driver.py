@@ -125,6 +125,8 @@ def run(
     state: S,
     capacities: Sequence[int] = (0,),
     grow: Callable[[S, int], S] = lambda state, capacity: state,
+    *,
+    may_skip: bool = True,
 ) -> S:
     """Step until the state is no longer running, each time at the least capacity that holds it.
 
@@ -138,6 +140,7 @@ def run(
             state, so `step` must cope there or end with `Status.CAPACITY`.
         grow: `grow(state, capacity)` enlarges a state's arrays. Each return to Python copies the
             state, so a large one gains by starting small.
+        may_skip: Whether a trace, which compiles a capacity needed or not, may leave some out.
     """
 
     def advance(state: S, capacity: int, steps: np.int32 = _UNLIMITED) -> S:
@@ -176,8 +179,7 @@ def run(
             watcher.progress(state.info)
         pace = profile().seconds_a_call / max(time.monotonic() - started, 1e-6)
         steps = int(np.clip(steps * min(pace, 4), 1, 1 << 20))
-    # A trace compiles every rung that it lists, needed or not, so it takes at most four.
-    stride = math.ceil(len(capacities) / 4)
+    stride = math.ceil(len(capacities) / profile().most_traced_capacities) if may_skip else 1
     for capacity in capacities[::-stride][::-1]:
         state = advance(grow(state, capacity), capacity)
     return state

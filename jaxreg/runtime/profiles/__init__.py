@@ -39,6 +39,11 @@ class Profile:
 
     A GPU waits for the host at each test. `python -m benchmarks.syncs` counts those waits.
     """
+    most_traced_capacities: int = choice(cpu=4, gpu=2)
+    """The sizes of a growing solver that a trace compiles, whether it will need them or not.
+
+    A GPU compiles each more slowly. What a larger size costs it to run was not measured.
+    """
     seconds_a_call: float = choice(cpu=0.2, gpu=0.2)
     """How long an eager solver runs between returns to Python, for progress and Ctrl-C."""
     entries_a_first_call: int = choice(cpu=1 << 21, gpu=1 << 21)

@@ -65,6 +65,8 @@ class SVRChoices:
     """The same under a trace, which reserves the memory whether used or not. Not measured."""
     least_newton_rows: int = choice(cpu=512, gpu=512)
     """The least capacity for which a Newton step is compiled. Not measured."""
+    least_traced_newton_rows: int = choice(cpu=512, gpu=2048)
+    """The same under a trace. A GPU compiles one size only. What that costs was not measured."""
     costs: Costs | None = choice(
         cpu=Costs(
             pair_step_a_member=4e-9,

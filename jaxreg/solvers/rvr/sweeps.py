@@ -257,7 +257,7 @@ def _grown(p: Problem, state: _State, size: int) -> _State:
 def _pool_sizes(p: Problem) -> tuple[int, ...]:
     """The sizes through which the pool grows.
 
-    The size steers the search, so an eager fit keeps to the four that a trace would take. Which are
+    The size steers the search, so every fit keeps to four, which a trace can afford. Which are
     left out does not depend on the padding of the rows.
     """
     largest = _most_slots(p.capacity, p.count)
@@ -281,4 +281,4 @@ def search(p: Problem) -> Search:
     def grow(state: _State, size: int) -> _State:
         return _grown(p, state, size) if size > len(state.upper) else state
 
-    return driver.run(_sweep, _Inputs(p, candidates), start, capacities=sizes, grow=grow).result()
+    return driver.run(_sweep, _Inputs(p, candidates), start, sizes, grow, may_skip=False).result()

@@ -73,7 +73,9 @@ def minimise(p: Problem) -> dual.State:
     handed_over = traced or int(usually(state.info.status, Status.CONVERGED)) == _HAND_OVER
     if handed_over and p.solver != "smo":
         # A trace compiles every capacity, needed or not, so it has few.
-        capacities = driver.ladder(profile().svr.least_newton_rows, most_free, 4 if traced else 1.3)
+        chosen = profile().svr
+        least = chosen.least_traced_newton_rows if traced else chosen.least_newton_rows
+        capacities = driver.ladder(least, most_free, 4 if traced else 1.3)
         solved = driver.run(_newton_step, context, _to_newton(p, state), capacities)
         state = driver.run(_smo_step, context, _from_newton(p, state, solved))
     return dual.State(state.info, state.size, state.smo.a, state.smo.residual)
