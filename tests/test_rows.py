@@ -118,6 +118,28 @@ def test_the_lasso_drops_a_feature_with_its_only_row(monkeypatch):
     assert np.median(np.abs(found - truth)) < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("model", "rtol"),
+    [
+        (jaxreg.Lasso(0.05, tol=1e-13), 1e-9),
+        # Its ridge weakens with the row's weight, which is followed to first order only.
+        pytest.param(jaxreg.ElasticNet(0.1, positive=True, tol=1e-13), 1e-4, marks=thorough),
+    ],
+    ids=["lasso", "elastic net"],
+)
+def test_a_column_enters_when_the_row_that_kept_it_out_leaves(model, rtol, monkeypatch):
+    monkeypatch.setattr("jaxreg.selection.held_out.rows._MOST_REFITS", 0)
+    rare, _ = with_a_rare_feature()
+    rare[0, 1], rare[0, -1] = -9, 1
+    targets, w = X[:, 0] + 0.3 * X[:, 1] + 0.1 * y, np.linspace(2, 0.5, N)
+    targets[0] += 5
+    rare[0, 2] = 6
+    with_row, without = (model.fit(rare, targets, v) for v in (w, w * (np.arange(N) != 0)))
+    assert np.any((np.asarray(with_row.coef) <= 0) & (np.asarray(without.coef) > 0))
+    found = jaxreg.leave_one_out(model, rare, targets, w)
+    np.testing.assert_allclose(np.asarray(found)[0], np.asarray(without.predict(rare))[0], rtol)
+
+
 @thorough
 def test_a_glm_follows_its_loss_along_a_long_step():
     far, counts = X.copy(), COUNTS.copy()

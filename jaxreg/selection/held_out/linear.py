@@ -18,13 +18,14 @@ from jaxreg.models.lasso import ElasticNet, Lasso, alpha_by_feature
 from jaxreg.models.linear import LinearRegression, Ridge, RidgeCV, RidgeCVFit
 from jaxreg.models.predictors import LinearFit
 from jaxreg.runtime import is_eager, program
+from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import matmul, per_row
 from jaxreg.runtime.tracing import bucket, first_indices, is_traced
 from jaxreg.selection.paths import LassoCV, LassoCVFit
 from jaxreg.selection.study import Side
 from jaxreg.solvers import glm
 from jaxreg.solvers.glm.problem import terms_at
-from jaxreg.solvers.held_out import dual, newton
+from jaxreg.solvers.held_out import dual, homotopy, newton
 from jaxreg.solvers.held_out.problem import Columns, Derivatives, HeldOut, Limits, Problem
 
 
@@ -138,7 +139,7 @@ def _with_elastic_net(
 @program
 def _elastic_net_problem(
     model: Lasso | ElasticNet | LassoCV, fitted: LinearFit, data: Data
-) -> Problem:
+) -> tuple[Problem, homotopy.Kinks]:
     model = cast(model, data.y.dtype)
     alpha = fitted.alpha if isinstance(fitted, LassoCVFit) else model.alpha  # type: ignore[union-attr]
     alpha = alpha_by_feature(alpha, model.penalty_factor, data.X.shape[1])
@@ -148,11 +149,17 @@ def _elastic_net_problem(
         fitted.coef, data.w, alpha * ratio, alpha * (1 - ratio), positive=model.positive
     )
     derivatives = squared_loss(data, eta)
-    return Problem(eta=eta, derivatives=derivatives, fit_intercept=model.fit_intercept, **penalty)
+    p = Problem(eta=eta, derivatives=derivatives, fit_intercept=model.fit_intercept, **penalty)
+    return p, homotopy.Kinks(alpha * ratio * jnp.sum(data.w), jnp.bool_(model.positive))
 
 
 def elastic_net(model: Lasso | ElasticNet | LassoCV, fitted: LinearFit, rows: Side) -> HeldOut:
-    return _solve(_elastic_net_problem(model, fitted, rows.data), rows.data.X)
+    X = rows.data.X
+    p, kinks = _elastic_net_problem(model, fitted, rows.data)
+    result = _solve(p, X)
+    if is_eager() and X.shape[1] <= profile().lasso.most_homotopy_columns:
+        return homotopy.refined(dataclasses.replace(p, X=X), kinks, result)
+    return result
 
 
 class _Deviance(eqx.Module):
