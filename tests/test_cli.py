@@ -163,7 +163,7 @@ def test_the_report_is_one_page_in_which_names_stay_text(frame, data):
     code, out, _ = run("compare", data, "--models", "linear,ridge", "--json", "--report", "r.html")
     page = Path("r.html").read_text(encoding="utf-8")
     assert code == 0 and "<script" not in page and "&lt;script&gt;$\\x$" in page
-    assert re.findall(r'src="?(\w+)', page) == ["data"] * 4
+    assert re.findall(r'<[^>]*src="?(\w+)', page) == ["data"] * 4
     assert f"<td>{json.loads(out)['models'][0]['rmse']:.4g}</td>" in page
     assert "<td>alpha</td>" in page and jax.__version__ in page
 

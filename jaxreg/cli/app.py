@@ -62,6 +62,9 @@ Keep = Annotated[list[str] | None, Option(help="A column to use that looks like 
 Weights = Annotated[str | None, Option(help="A column of weights: k counts as k copies of a row.")]
 Groups = Annotated[str | None, Option(help="A column whose groups are held out together.")]
 Time = Annotated[str | None, Option(help="A column by which held-out rows follow training rows.")]
+Formula = Annotated[
+    str | None, Option(help="The target and the terms, such as 'y ~ a * b + C(c) + bs(x, df=5)'.")
+]
 LogTarget = Annotated[bool, Option("--log-target", help="Fit the target's logarithm.")]
 
 
@@ -117,6 +120,7 @@ def compare(
     groups: Groups = None,
     time: Time = None,
     log_target: LogTarget = False,
+    formula: Formula = None,
     time_budget: Annotated[
         float | None, Option(min=0, help="Seconds after which the models left are skipped.")
     ] = None,
@@ -137,6 +141,7 @@ def compare(
                     table,
                     target,
                     names,
+                    formula=formula,
                     folds=folds,
                     metric=metric.value,
                     weights=weights,
@@ -193,6 +198,7 @@ def fit(
     groups: Groups = None,
     time: Time = None,
     log_target: LogTarget = False,
+    formula: Formula = None,
 ) -> None:
     """Tune what is not set, fit all rows, calibrate intervals, and save the model."""
     registry.recipe_named(model)
@@ -211,6 +217,7 @@ def fit(
                 table,
                 target,
                 model,
+                formula=formula,
                 settings=given,
                 folds=folds,
                 metric=metric.value,

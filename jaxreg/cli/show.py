@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxreg.cli import terminal
 from jaxreg.core.text import printable, printable_lines
-from jaxreg.registry.displays import Listing, listed_settings, number
+from jaxreg.registry.displays import Listing, number
 from jaxreg.runtime.atomic import atomic_write
 from jaxreg.tables import Dependence, Explanation, TableModel
-from jaxreg.tables.display import display
+from jaxreg.tables.display import calibration_note, display, heading
 
 _MOST_ROWS = 20
 _BLOCKS = "▁▂▃▄▅▆▇█"
@@ -28,10 +28,8 @@ def _listing_text(listing: Listing, everything: bool) -> str:
 
 def _importances(explanation: Explanation, everything: bool) -> str:
     count = len(explanation.columns) if everything else _MOST_ROWS
-    numbers = zip(explanation.columns, explanation.rises, explanation.spreads, strict=True)
-    rows = [[name, number(rise, 3), number(spread, 2)] for name, rise, spread in numbers]
-    title = f"Rise in the held-out {explanation.metric.upper()} when an input is shuffled:"
-    text = f"{title}\n{terminal.table(['input', 'rise', '± sd'], rows[:count])}"
+    header, rows = explanation.cells()
+    text = f"Held-out error when an input is shuffled:\n{terminal.table(header, rows[:count])}"
     hidden = len(rows) - count
     return f"{text}\n... and {hidden:,} more, which --all lists" if hidden > 0 else text
 
@@ -63,13 +61,11 @@ def _dependences(explanation: Explanation) -> str:
 
 
 def _held_out_parts(model: TableModel, everything: bool) -> list[str]:
-    if model.calibration is None:
-        return ["This model has no calibration, and so no intervals or importances."]
     parts = []
     if explanation := model.explanation:
         parts.append(_importances(explanation, everything))
         parts += [_dependences(explanation)] if explanation.dependences else []
-    return [*parts, f"Intervals are calibrated on {model.calibration.rows:,} held-out rows."]
+    return [*parts, calibration_note(model)]
 
 
 def draw(model: TableModel, path: Path) -> None:
@@ -90,14 +86,7 @@ def show(model: object, everything: bool, exact: bool = False) -> str:
     """
     if not isinstance(model, TableModel):
         return printable_lines(eqx.tree_pformat(model))
-    inputs = ", ".join(column.name for column in model.encoder.layout.columns)
-    lines = [f"{model.name}: {model.encoder.layout.target} from {inputs}"]
-    if model.settings:
-        lines.append(f"settings: {listed_settings(model.settings)}")
-    lines += model.notes
-    if model.fitted.info.status:
-        lines.append(model.fitted.info.message)
-    head = "\n".join(map(printable, lines))
+    head = "\n".join(map(printable, heading(model)))
     body = display(model, exact)
     if isinstance(body, Listing):
         body = _listing_text(body, everything)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from jaxreg.io.archive import load, save
 from jaxreg.io.encoder import Encoder, Feature
+from jaxreg.io.formula import FormulaEncoder, FormulaLayout
 from jaxreg.io.layout import Column, Layout
 from jaxreg.io.table import column_kind, read_table
 from jaxreg.runtime.atomic import atomic_write
@@ -20,6 +21,8 @@ __all__ = [
     "Column",
     "Encoder",
     "Feature",
+    "FormulaEncoder",
+    "FormulaLayout",
     "Layout",
     "TableModel",
     "atomic_write",

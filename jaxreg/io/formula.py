@@ -91,23 +91,14 @@ class FormulaLayout(Layout):
             target_kind=target_kind,
         )
 
-    def is_complete(self, table: pd.DataFrame) -> np.ndarray:
-        """Whether each row has the target and all the inputs.
+    def is_labelled(self, table: pd.DataFrame) -> np.ndarray:
+        """Whether each row has the target and all the inputs, and so is one that `labelled` keeps.
 
         Args:
             table: A result of `read_table`.
         """
         inputs = table[[column.name for column in self.columns]]
-        return ~np.isnan(target_values(table[self.target])) & inputs.notna().all(axis=1).to_numpy()
-
-    def labelled(self, table: Source) -> pd.DataFrame:
-        """The rows that have the target and all the inputs.
-
-        Args:
-            table: A DataFrame or a file's path.
-        """
-        table = self.read(table, target=True)
-        return table[self.is_complete(table)]
+        return super().is_labelled(table) & inputs.notna().all(axis=1).to_numpy()
 
 
 def _target(source: str) -> tuple[str, TargetKind]:

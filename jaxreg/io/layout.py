@@ -166,7 +166,15 @@ class Layout(eqx.Module):
             table: A DataFrame or a file's path.
         """
         table = self.read(table, target=True)
-        return table[~np.isnan(target_values(table[self.target]))]
+        return table[self.is_labelled(table)]
+
+    def is_labelled(self, table: pd.DataFrame) -> np.ndarray:
+        """Whether each row is one that `labelled` keeps.
+
+        Args:
+            table: A result of `read_table`.
+        """
+        return ~np.isnan(target_values(table[self.target]))
 
 
 def numeric_values(column: pd.Series) -> np.ndarray:

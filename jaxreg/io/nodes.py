@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -16,6 +16,12 @@ Node: TypeAlias = bool | int | float | str | list["Node"] | dict[str, "Node"] | 
 
 class Mismatch(Exception):
     """A sound file that this program cannot open. The message follows the file's name."""
+
+
+@runtime_checkable
+class _ChecksLoaded(Protocol):
+    def __check_loaded__(self) -> None:
+        """Raise a `ValueError` if the fields that a file gave are not to be used."""
 
 
 def saved_name(cls: type) -> str:
@@ -190,6 +196,8 @@ class NodeReader:
         for field in fields:
             value = self.read(saved[field.name]) if field.name in saved else _default(cls, field)
             object.__setattr__(module, field.name, value)
+        if isinstance(module, _ChecksLoaded):
+            module.__check_loaded__()
         return module
 
 

@@ -124,8 +124,9 @@ def ranked_equation(left: str, intercept: float, terms: Sequence[Term], units: U
     unit = min(target_deviation, max(map(variation, terms), default=0))
 
     def rounded(value: float, size: float) -> float:
-        needed = math.ceil(math.log10(size / unit)) + 4 if 0 < unit < size < math.inf else 3
-        return float(f"{value:.{min(needed, 10) if unit else 10}g}")
+        # Rounding to k digits changes a number by a share of at most 5 / 10^k.
+        needed = math.log10(np.clip(5000 * size / unit, 1e3, 1e10)) if unit > 0 else 10
+        return float(f"{value:.{math.ceil(needed)}g}")
 
     ranked = sorted(terms, key=variation, reverse=True)
     shown = [(term.name, rounded(term.coefficient, size(term))) for term in ranked]

@@ -36,7 +36,7 @@ def assess(
             return Assessment(notes=(f"no intervals or importances: {error}",))
         try:
             return Assessment(calibration, explain(fits, scale, metric, seed))
-        except FitError as error:
+        except (FitError, ValueError) as error:  # a formula's term may refuse a shuffled row
             return Assessment(calibration, notes=(f"no importances: {error}",))
 
 

@@ -3,11 +3,16 @@
 import dataclasses
 
 import equinox as eqx
+import jax
 
 from jaxreg import registry
+from jaxreg.core.base import Fitted
 from jaxreg.io.encoder import Encoder, Feature
-from jaxreg.registry.displays import Listing, Spreads, Units
+from jaxreg.registry.displays import Listing, Spreads, Units, listed_settings
+from jaxreg.tables import markup
 from jaxreg.tables.table_model import TableModel
+
+_MOST_LINES = 60
 
 
 def display(model: TableModel, exact: bool = False) -> str | Listing:
@@ -22,6 +27,40 @@ def display(model: TableModel, exact: bool = False) -> str | Listing:
     spreads = None if exact else _spreads(model, units)
     target = model.scale.label(units.target)
     return describe(model.fitted, dataclasses.replace(units, target=target, spreads=spreads))
+
+
+def heading(model: TableModel) -> list[str]:
+    """Lines on what the model predicts from what, its settings, and what to know of its fit."""
+    layout = model.encoder.layout
+    inputs = ", ".join(column.name for column in layout.columns)
+    lines = [f"{model.name}: {model.formula or f'{layout.target} from {inputs}'}"]
+    if model.settings:
+        lines.append(f"settings: {listed_settings(model.settings)}")
+    lines += model.notes
+    if isinstance(model.fitted, Fitted) and model.fitted.info.status:
+        lines.append(model.fitted.info.message)
+    return lines
+
+
+def calibration_note(model: TableModel) -> str:
+    """Whether the model has intervals, and from how many rows."""
+    if model.calibration is None:
+        return "This model has no calibration, and so no intervals or importances."
+    return f"Intervals are calibrated on {model.calibration.rows:,} held-out rows."
+
+
+def as_html(model: TableModel) -> str:
+    """What a notebook shows: the heading, the start of the fit's display, and the importances."""
+    with jax.enable_x64(True):
+        body = display(model)
+    lines = (body.text if isinstance(body, Listing) else body).splitlines()
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"... and {len(lines) - _MOST_LINES:,} more lines"]
+    parts = [markup.tag("p", line) for line in heading(model)]
+    parts.append(markup.preformatted(lines))
+    if model.explanation is not None:
+        parts.append(markup.table(*model.explanation.cells()))
+    return markup.notebook_output([*parts, markup.tag("p", calibration_note(model))])
 
 
 def _spreads(model: TableModel, units: Units) -> Spreads | None:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from jaxreg.core.errors import FitError
 from jaxreg.io.layout import Column, numeric_values
+from jaxreg.registry.displays import number
 from jaxreg.tables.held_out import Error, HeldOut
 from jaxreg.tables.targets import TargetScale
 
@@ -26,6 +27,8 @@ _MOST_AVERAGED_ROWS = 200
 """Of each fold, for each point of a partial dependence."""
 _MOST_LEADING = 6
 _MOST_POINTS = 16
+_MOST_DISTINCT = 24
+"""A number with so few values, such as the hour of the day, is set to each."""
 
 
 class Dependence(eqx.Module):
@@ -75,6 +78,12 @@ class Explanation(eqx.Module):
         """The columns "importance" and "spread", with a row for each input."""
         index = pd.Index(self.columns, name="input")
         return pd.DataFrame({"importance": self.rises, "spread": self.spreads}, index)
+
+    def cells(self) -> tuple[list[str], list[list[str]]]:
+        """The importances as rounded text: a header, and a row for each input."""
+        numbers = zip(self.columns, self.rises, self.spreads, strict=True)
+        rows = [[name, number(rise, 3), number(spread, 2)] for name, rise, spread in numbers]
+        return ["input", f"rise in {self.metric.upper()}", "± sd"], rows
 
     def figure(self) -> "Figure":
         """A picture of the importances, above one of each partial dependence."""
@@ -145,17 +154,22 @@ def _dependences(
 
 
 def _grid(column: Column, cells: pd.Series) -> np.ndarray:
-    """The commonest levels, the few values of a number, or else even steps through its bulk."""
+    """The commonest levels, the few values of a number, or else even steps through its bulk.
+
+    A step is moved to the nearest value that occurs, since a count has no halves, and a formula
+    may take the numbers for levels.
+    """
     if column.kind == "categorical":
         counts = cells.value_counts().reindex(column.levels, fill_value=0).to_numpy()
         commonest = np.argsort(-counts, stable=True)[:_MOST_POINTS]
         return np.sort(commonest[counts[commonest] > 0]).astype(float)
     values = numeric_values(cells)
     values = values[~np.isnan(values)]
-    if len(distinct := np.unique(values)) <= _MOST_POINTS:
+    if len(distinct := np.unique(values)) <= _MOST_DISTINCT:
         return distinct
     low, high = np.quantile(values, [0.05, 0.95])
-    return np.linspace(*((low, high) if low < high else distinct[[0, -1]]), _MOST_POINTS)
+    steps = np.linspace(*((low, high) if low < high else distinct[[0, -1]]), _MOST_POINTS)
+    return np.unique(distinct[np.abs(distinct - steps[:, None]).argmin(axis=1)])
 
 
 def _cells(column: Column, grid: np.ndarray) -> pd.Series:

@@ -1,5 +1,6 @@
 """The picture of an explanation."""
 
+import io
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,13 +16,22 @@ _PANELS_A_ROW = 3
 _PANEL_HEIGHT = 2.5
 
 
+class _ShownFigure(Figure):
+    """A notebook draws a plain `Figure` only once pyplot has made one."""
+
+    def _repr_png_(self) -> bytes:
+        data = io.BytesIO()
+        self.savefig(data, format="png")
+        return data.getvalue()
+
+
 def explanation_figure(explanation: "Explanation") -> Figure:
     """The leading importances, above the partial dependences, which share their vertical scale."""
     names = explanation.columns[:_MOST_BARS]
     dependences = explanation.dependences
     panel_rows = -(-len(dependences) // _PANELS_A_ROW)
     heights = [0.8 + 0.25 * len(names), _PANEL_HEIGHT * panel_rows][: 1 + bool(dependences)]
-    figure = Figure((9, sum(heights)), layout="constrained")
+    figure = _ShownFigure((9, sum(heights)), layout="constrained")
     parts = np.ravel(figure.subfigures(len(heights), height_ratios=heights))
     plot.importance(
         explanation.rises[:_MOST_BARS],

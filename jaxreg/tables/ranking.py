@@ -39,6 +39,7 @@ class Setting:
         groups: The column whose groups were held out together, if any.
         time: The column that ordered the folds, if any.
         target_scale: The kind of `TargetScale` on which the models were fitted.
+        formula: The formula whose terms the models saw, if any.
     """
 
     target: str
@@ -52,6 +53,7 @@ class Setting:
     groups: str | None = None
     time: str | None = None
     target_scale: Literal["plain", "log", "log1p"] = "plain"
+    formula: str | None = None
 
     @property
     def title(self) -> str:
@@ -64,7 +66,7 @@ class Setting:
             facts.append(f"weighted by {self.weights}")
         if self.target_scale != "plain":
             facts.append(f"fitted as {TargetScale(self.target_scale).label(self.target)}")
-        return f"{self.target}: {', '.join(facts)}, on {self.device}"
+        return f"{self.formula or self.target}: {', '.join(facts)}, on {self.device}"
 
 
 class Ranking:
@@ -191,6 +193,4 @@ class Ranking:
 
     def _repr_html_(self) -> str:
         title, *notes = (markup.tag("p", line) for line in (self.setting.title, *self.notes))
-        # A notebook would otherwise typeset what lies between two dollar signs.
-        opening = '<div class="tex2jax_ignore mathjax_ignore">'
-        return "".join([opening, title, markup.table(*self.cells()), *notes, "</div>"])
+        return markup.notebook_output([title, markup.table(*self.cells()), *notes])

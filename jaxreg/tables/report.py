@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from jaxreg import __version__, plot
 from jaxreg.core.errors import DataWarning
 from jaxreg.io.layout import Layout, numeric_values, target_values
-from jaxreg.registry.displays import number, setting_text
+from jaxreg.registry.displays import setting_text
 from jaxreg.tables import markup
 from jaxreg.tables.assessment import Assessment
 from jaxreg.tables.comparison import Result
@@ -112,9 +112,7 @@ def _explanation(assessment: Assessment, name: str) -> list[str]:
         "rest left as they are: it describes the model, and need not be a cause."
     )
     picture = _picture(found.figure(), "The inputs' importances and partial dependences")
-    numbers = zip(found.columns, found.rises, found.spreads, strict=True)
-    rows = [[column, number(rise, 3), number(spread, 2)] for column, rise, spread in numbers]
-    table = markup.table(["input", f"rise in {error}", "± sd"], rows, "numbers")
+    table = markup.table(*found.cells(), "numbers")
     listing = f"<details>{tag('summary', 'Every input, in numbers')}{table}</details>"
     return [*parts, tag("p", about), picture, listing]
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -11,13 +11,15 @@ import pandas as pd
 from jaxtyping import Float
 
 from jaxreg.core.base import Model
-from jaxreg.core.capabilities import has_std
+from jaxreg.core.capabilities import HasSummary, has_std
 from jaxreg.io.columns import label
 from jaxreg.io.encoder import Encoder
+from jaxreg.io.formula import FormulaLayout
 from jaxreg.io.layout import target_values
 from jaxreg.io.nodes import is_key
 from jaxreg.io.table import Source, read_table
 from jaxreg.models.model_tree import ModelTree
+from jaxreg.models.summary import Summary
 from jaxreg.models.tree import RegressionTree
 from jaxreg.models.tree_base import check_level_count
 from jaxreg.tables.assessment import assess, assess_by_refitting
@@ -26,6 +28,7 @@ from jaxreg.tables.explanation import Explanation
 from jaxreg.tables.held_out import Encoded, Error, HeldOut, check_error
 from jaxreg.tables.moments import Moments
 from jaxreg.tables.roles import Roles
+from jaxreg.tables.summaries import in_table_terms
 from jaxreg.tables.targets import TargetScale
 
 T = TypeVar("T")
@@ -157,6 +160,27 @@ class TableModel(eqx.Module):
         return has_std(self.fitted) and self.scale.kind == "plain"
 
     @property
+    def formula(self) -> str | None:
+        """The formula that the model was given, if any."""
+        layout = self.encoder.layout
+        return layout.formula if isinstance(layout, FormulaLayout) else None
+
+    def summary(self, **options: Any) -> Summary:
+        """A linear model's table of coefficients, by the names of the table's columns or terms.
+
+        Args:
+            **options: Passed to the fit's `summary`, such as `level` and `robust`.
+        """
+        if not isinstance(self.fitted, HasSummary):
+            raise ValueError(
+                f"{self.name or 'This model'} has no table of coefficients. "
+                "Its `importance` says which inputs matter."
+            )
+        with jax.enable_x64(True):
+            table = self.fitted.summary(self.encoder.feature_names, **options)
+        return in_table_terms(cast(Summary, table), self.encoder, self.scale)
+
+    @property
     def importance(self) -> pd.DataFrame:
         """For each input, how much shuffling it raises the held-out error, and the spread of that.
 
@@ -253,6 +277,11 @@ class TableModel(eqx.Module):
                 columns["std"] = self._std(X)
             yield pd.DataFrame(columns)[: len(rows)].set_axis(rows.index)
             done += len(rows)
+
+    def _repr_html_(self) -> str:
+        from jaxreg.tables.display import as_html  # which imports this module
+
+        return as_html(self)
 
     def _columns(
         self, X: np.ndarray, level: float | None = None, before: int = 0

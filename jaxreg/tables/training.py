@@ -17,8 +17,11 @@ from jaxreg.core.hyper import hyperparameters, replace
 from jaxreg.core.info import Status
 from jaxreg.design import weighted_mean
 from jaxreg.io.encoder import Encoder, Style
+from jaxreg.io.formula import FormulaEncoder, FormulaLayout
 from jaxreg.io.layout import Layout, target_values
 from jaxreg.losses import Expectile, Loss, Quantile
+from jaxreg.models.glm import GLM
+from jaxreg.models.linear import LinearRegression
 from jaxreg.registry import recipe_named
 from jaxreg.registry.recipes import Grid, Rows
 from jaxreg.runtime import keys
@@ -50,7 +53,8 @@ def encoded(
         seen = table.copy(deep=False)
         seen[layout.target] = scale.forward(target_values(table[layout.target]))
     scaled = style == "one-hot"
-    encoder = Encoder.fit(seen, layout, style=style, standardize=scaled, standardize_target=scaled)
+    kind = FormulaEncoder if isinstance(layout, FormulaLayout) else Encoder
+    encoder = kind.fit(seen, layout, style=style, standardize=scaled, standardize_target=scaled)
     return Encoded(encoder, *encoder.encode(seen), table, roles)
 
 
@@ -67,7 +71,7 @@ class Trainer:
 
     Args:
         name: The model's registered name, such as "svr".
-        layout: The table's target and inputs.
+        layout: The table's target and inputs, or a `FormulaLayout`.
         seed: Seeds the samples, the inner folds and the model.
         given: Settings to fix. The recipe tunes the rest.
         most_rows: On a longer table, it trains on a sample of this size.
@@ -122,7 +126,7 @@ class Trainer:
             tuned = self._tuned(training)
             with monitor(time_limit=time_limit):
                 with around_fit or contextlib.nullcontext():
-                    fitted = self._fit(tuned.model, training)
+                    fitted = self._final_fit(tuned.model, training)
                 assessment = self._assessed(tuned.model, fitted, training, folds)
         for note in assessment.notes:
             self._note(note)
@@ -162,10 +166,17 @@ class Trainer:
         key = keys.seeded(self.seed)
         return model.fit(training.X, training.y, training.roles.weights, key=key)
 
+    def _final_fit(self, model: Model, training: Encoded) -> Fitted:
+        """Rows that are held out together are not independent, so errors are clustered by them."""
+        weights, groups = training.roles.weights, training.roles.groups
+        if groups is not None and isinstance(model, LinearRegression | GLM) and not model.cov_type:
+            return model.fit(training.X, training.y, weights, clusters=groups)
+        return self._fit(model, training)
+
     def _tuned(self, training: Encoded) -> Tuned:
         """The recipe's model for these rows, with the settings that a search chose for it."""
         recipe, rows = recipe_named(self.name), _rows(training)
-        model = replace(recipe.model(rows), self.given)
+        model = replace(self._as_the_formula_says(recipe.model(rows)), self.given)
         check_levels(model, training.encoder)
         key = keys.seeded(self.seed)
         grid = _left_open(recipe.grid(rows), model, self.given)
@@ -179,6 +190,14 @@ class Trainer:
             return Tuned(model, dict(self.given))
         search = self._search(model, grid, training, key)
         return Tuned(search.model, {**self.given, **search.settings})
+
+    def _as_the_formula_says(self, model: Model) -> Model:
+        if not isinstance(self.layout, FormulaLayout) or self.layout.intercept:
+            return model
+        if any(field.name == "fit_intercept" for field in dataclasses.fields(model)):
+            return replace(model, {"fit_intercept": False})
+        self._note("keeps any constant term of its own, although the formula has no intercept")
+        return model
 
     def _search(self, model: Model, grid: Grid, training: Encoded, key: PRNGKeyArray) -> Search:
         n = len(training.y)

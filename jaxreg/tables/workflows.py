@@ -15,7 +15,8 @@ from jaxreg import registry
 from jaxreg.core.errors import ConvergenceWarning, warn
 from jaxreg.io.cells import require_columns
 from jaxreg.io.columns import label
-from jaxreg.io.layout import Layout, target_values
+from jaxreg.io.formula import FormulaEncoder, FormulaLayout
+from jaxreg.io.layout import Layout
 from jaxreg.io.table import Source, as_names, read_table
 from jaxreg.runtime import device as devices
 from jaxreg.runtime.checkpoint import checkpoint as saving_steps
@@ -42,6 +43,7 @@ def _task(
     source: Source,
     target: str | None,
     *,
+    formula: str | None,
     weights: str | None,
     groups: str | None,
     time: str | None,
@@ -57,16 +59,44 @@ def _task(
     names = {role: None if name is None else label(name) for role, name in given.items()}
     require_columns([name for name in names.values() if name is not None], list(table.columns))
     no_inputs = [name for name in (names["weights"], names["groups"]) if name is not None]
-    layout = Layout.infer(table, target, keep=keep, drop=[*as_names(drop), *no_inputs])
+    layout = _layout(table, target, formula, keep=keep, drop=[*as_names(drop), *no_inputs])
     for role, name in names.items():
         if name == layout.target:
             raise ValueError(f"Column {name!r} cannot be both the target and the {role}.")
-    rows = layout.labelled(table)
-    roles = read_roles(table[~np.isnan(target_values(table[layout.target]))], **names)
+    rows = layout.read(table, target=True)
+    labelled = layout.is_labelled(rows)
+    rows, roles = rows[labelled], read_roles(table[labelled], **names)
     if roles.weights is not None:
         rows, roles = rows[roles.weights > 0], roles.take(roles.weights > 0)
-    scale = TargetScale.logarithm_for(rows[layout.target]) if log_target else TargetScale()
-    return _Task(rows, layout, roles, scale)
+    return _Task(rows, layout, roles, _scale(rows[layout.target], layout, log_target))
+
+
+def _layout(
+    table: pd.DataFrame,
+    target: str | None,
+    formula: str | None,
+    *,
+    keep: Sequence[str],
+    drop: Sequence[str],
+) -> Layout:
+    if formula is None:
+        if isinstance(target, str) and "~" in target and target not in table.columns:
+            raise ValueError(f"The target {target!r} is not a column. Give it as the formula.")
+        return Layout.infer(table, target, keep=keep, drop=drop)
+    layout = FormulaLayout.of(table, formula, keep=keep, drop=drop)
+    if target is not None and label(target) != layout.target:
+        raise ValueError(
+            f"The target is {target!r}, but the formula's is {layout.target!r}. Give only one."
+        )
+    return layout
+
+
+def _scale(target: pd.Series, layout: Layout, log_target: bool) -> TargetScale:
+    if not isinstance(layout, FormulaLayout) or layout.target_kind == "plain":
+        return TargetScale.logarithm_for(target) if log_target else TargetScale()
+    if TargetScale.logarithm_for(target).kind == "log1p" and layout.target_kind == "log":
+        raise ValueError(f"{layout.target!r} holds 0, which has no logarithm. Use log1p for log.")
+    return TargetScale(layout.target_kind)
 
 
 def model_names(models: str | Sequence[str] | None) -> list[str]:
@@ -102,6 +132,7 @@ def compare(
     target: str | None = None,
     models: str | Sequence[str] | None = None,
     *,
+    formula: str | None = None,
     folds: int = 5,
     metric: Error = "rmse",
     weights: str | None = None,
@@ -123,6 +154,8 @@ def compare(
         table: A data frame, or anything else that `read_table` takes.
         target: The column to predict; by default the last.
         models: Registered names, such as `["ridge", "svr"]` or `"ridge,svr"`; by default all.
+        formula: Such as "y ~ a * b + C(c) + bs(x, df=5)". It names the target, and every model
+            sees its terms. Each fold learns its own knots and levels.
         folds: The number of folds.
         metric: The error by which the models are tuned and ranked: "rmse" or "mae".
         weights: A column of weights for the fits and the scores. k counts as k copies of a row.
@@ -147,7 +180,11 @@ def compare(
     """
     names = model_names(models)
     columns = {"weights": weights, "groups": groups, "time": time}
-    task = _task(table, target, **columns, log_target=log_target, drop=drop, keep=keep)
+    task = _task(
+        table, target, formula=formula, **columns, log_target=log_target, drop=drop, keep=keep
+    )
+    if formula is not None:  # a term that cannot be computed is one error, not one for each model
+        FormulaEncoder.fit(task.rows, task.layout)
     device = devices.current()
     comparison = Comparison(
         task.rows,
@@ -179,6 +216,7 @@ def compare(
         metric=metric,
         **columns,
         target_scale=task.scale.kind,
+        formula=formula,
     )
     return Ranking(comparison, sorted(results, key=lambda r: names.index(r.name)), setting)
 
@@ -188,6 +226,7 @@ def fit(
     target: str | None = None,
     model: str = "ridge",
     *,
+    formula: str | None = None,
     settings: Mapping[str, object] | None = None,
     folds: int = 5,
     metric: Error = "rmse",
@@ -208,11 +247,13 @@ def fit(
         table: A data frame, or anything else that `read_table` takes.
         target: The column to predict; by default the last.
         model: A registered name, such as "svr".
+        formula: Such as "y ~ a * b + C(c) + bs(x, df=5)". It names the target and the terms.
         settings: Settings to fix, such as `{"C": 10}`. The rest are tuned.
         folds: The number of folds for the intervals and the importances, or 0 for neither.
         metric: The held-out error that tuning minimises, and that the importances measure.
         weights: A column of weights, as for `compare`.
-        groups: A column of groups to hold out together, as for `compare`.
+        groups: A column of groups to hold out together, as for `compare`. The standard errors of
+            "linear" and "glm" are clustered by them, unless `cov_type` is set.
         time: A column by which held-out rows come after the training rows, as for `compare`.
         log_target: Whether the model fits the target's logarithm, as for `compare`.
         drop: Columns to leave out.
@@ -233,7 +274,9 @@ def fit(
     if not isinstance(folds, Integral) or folds == 1 or folds < 0:
         raise ValueError(f"folds must be 0, for no intervals, or at least 2; got {folds!r}.")
     columns = {"weights": weights, "groups": groups, "time": time}
-    task = _task(table, target, **columns, log_target=log_target, drop=drop, keep=keep)
+    task = _task(
+        table, target, formula=formula, **columns, log_target=log_target, drop=drop, keep=keep
+    )
     trainer = Trainer(
         name,
         task.layout,
