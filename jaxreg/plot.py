@@ -251,7 +251,7 @@ def partial_dependence(
             ax.xaxis.set_major_locator(locator := AutoDateLocator(minticks=2, maxticks=5))
             ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
         else:
-            ax.locator_params(axis="x", nbins=4)
+            ax.locator_params(axis="x", nbins=4, integer=not (values % 1).any())
     ax.grid(axis="y", color="0.9")
     ax.set(xlabel=plain(name, 30), ylabel=f"predicted {plain(target, 20)}")
     return ax

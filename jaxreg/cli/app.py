@@ -285,7 +285,7 @@ def describe(
 @command
 def show(
     model: ModelFile,
-    everything: Annotated[bool, Option("--all", help="List every vector and input.")] = False,
+    everything: Annotated[bool, Option("--all", help="List every vector, rule and input.")] = False,
     device: OnDevice = Device.auto,
     exact: Annotated[
         bool, Option("--exact", help="Give an equation ten digits, in the table's order.")

@@ -11,9 +11,10 @@ from jaxreg.core.text import printable, printable_lines
 from jaxreg.registry.displays import Listing, number
 from jaxreg.runtime.atomic import atomic_write
 from jaxreg.tables import Dependence, Explanation, TableModel
-from jaxreg.tables.display import calibration_note, display, heading
+from jaxreg.tables.display import calibration_note, display, heading, shortened
 
 _MOST_ROWS = 20
+_MOST_LINES = 300
 _BLOCKS = "▁▂▃▄▅▆▇█"
 _PLAIN_BLOCKS = "12345678"
 
@@ -90,4 +91,8 @@ def show(model: object, everything: bool, exact: bool = False) -> str:
     body = display(model, exact)
     if isinstance(body, Listing):
         body = _listing_text(body, everything)
+    elif not (everything or exact):
+        lines, hidden = shortened(body, _MOST_LINES)
+        if hidden:
+            body = "\n".join([*lines, f"... and {hidden:,} more lines, which --all lists"])
     return "\n\n".join([head, printable_lines(body), *_held_out_parts(model, everything)])

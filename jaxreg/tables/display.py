@@ -1,6 +1,7 @@
 """A `TableModel`'s fit, described by the display that was registered for it."""
 
 import dataclasses
+import re
 
 import equinox as eqx
 import jax
@@ -8,6 +9,7 @@ import jax
 from jaxreg import registry
 from jaxreg.core.base import Fitted
 from jaxreg.io.encoder import Encoder, Feature
+from jaxreg.io.formula import FormulaEncoder
 from jaxreg.registry.displays import Listing, Spreads, Units, listed_settings
 from jaxreg.tables import markup
 from jaxreg.tables.table_model import TableModel
@@ -53,9 +55,9 @@ def as_html(model: TableModel) -> str:
     """What a notebook shows: the heading, the start of the fit's display, and the importances."""
     with jax.enable_x64(True):
         body = display(model)
-    lines = (body.text if isinstance(body, Listing) else body).splitlines()
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"... and {len(lines) - _MOST_LINES:,} more lines"]
+    lines, hidden = shortened(body.text if isinstance(body, Listing) else body, _MOST_LINES)
+    if hidden:
+        lines.append(f"... and {hidden:,} more lines")
     parts = [markup.tag("p", line) for line in heading(model)]
     parts.append(markup.preformatted(lines))
     if model.explanation is not None:
@@ -75,10 +77,11 @@ def _spreads(model: TableModel, units: Units) -> Spreads | None:
 
 def _units(encoder: Encoder) -> Units:
     features = encoder.features
+    is_formula = isinstance(encoder, FormulaEncoder)
     return Units(
         target=encoder.layout.target,
         features=encoder.feature_names,
-        factors=list(map(_factor_name, features)),
+        factors=list(map(_term_name if is_formula else _factor_name, features)),
         levels=[feature.column.levels or None for feature in features],
         offsets=encoder.offsets,
         scales=encoder.scales,
@@ -94,3 +97,21 @@ def _factor_name(feature: Feature) -> str:
     if feature.level is not None:
         return f"[{feature.name}]"
     return f"days({feature.name})" if feature.column.kind == "datetime" else feature.name
+
+
+def _term_name(feature: Feature) -> str:
+    """A formula's term, bracketed if it has an operator outside all brackets, as {a + b} does."""
+    outside, removed = feature.name, 1
+    while removed:
+        outside, removed = re.subn(r"\([^()]*\)|\[[^][]*]", "", outside)
+    return f"({feature.name})" if re.search("[-+*/%<>=&|]", outside) else feature.name
+
+
+def shortened(text: str, most_lines: int) -> tuple[list[str], int]:
+    """The first lines of a display, and how many are left. A tree's last rule stays whole."""
+    lines = text.splitlines()
+    if len(lines) <= most_lines:
+        return lines, 0
+    breaks = [i for i in range(most_lines // 2, most_lines + 1) if not lines[i]]
+    kept = max(breaks, default=most_lines)
+    return lines[:kept], len(lines) - kept

@@ -156,7 +156,7 @@ class Ranking:
                 number(getattr(result, metric)),
                 number(getattr(result, f"{metric}_std"), 2),
                 number(getattr(result, other)),
-                "" if result.r2 is None else f"{result.r2:.3f}",
+                "" if result.r2 is None else f"{result.r2:z.3f}",
                 number(result.size),
                 f"{result.seconds:.1f}",
                 result.status,

@@ -37,6 +37,7 @@ img { max-width: 100% }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_CORRELATED = 20
+_BASELINE = "mean: always predicts the mean target of the training rows."
 
 
 def _picture(figure: Figure, description: str) -> str:
@@ -60,7 +61,8 @@ def _fold_spread(scored: list[Result], metric: Error) -> str:
     ax.set_yticks(range(len(scored)), [result.name for result in scored])
     wide = means[-1] > 20 * means[0] > 0
     ax.set(
-        xlabel=f"{metric.upper()} of each fold, and the mean", xscale="log" if wide else "linear"
+        xlabel=f"{metric.upper()} of each fold, and their average",
+        xscale="log" if wide else "linear",
     )
     ax.set_ylim(len(scored) - 0.5, -0.5)
     ax.grid(axis="y", color="0.9")
@@ -129,7 +131,7 @@ def _page(ranking: Ranking) -> str:
     title = f"Models of {layout.target}"
     parts = [tag("h1", title), tag("p", setting.title), tag("h2", "Ranking")]
     parts.append(markup.table(*ranking.cells(), "ranking"))
-    parts += [tag("p", note) for note in ranking.notes]
+    parts += [tag("p", note) for note in (_BASELINE, *ranking.notes)]
     if scored:
         best = scored[0]
         with_mean = [result for result in ranking.rows if result.rmse is not None]

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import LinearRegression
 
 import jaxreg
+from jaxreg.cli import show
 from jaxreg.tables import TableModel
 from tests.test_cli import run
 
@@ -78,3 +79,12 @@ def test_names_stay_text_in_a_notebook(frame):
         assert "&lt;script&gt;" in page and "<script" not in page
     assert "<td>&lt;b&gt;b\\x1b</td>" in page and "<b>" not in page
     assert ranking.best.explanation.figure()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_long_display_is_cut_unless_all_is_asked_for(frame, tmp_path, monkeypatch):
+    monkeypatch.setattr(show, "_MOST_LINES", 4)
+    formula = "y ~ {a - e} + b + c + I(d + 1) + e"
+    jaxreg.save(jaxreg.fit(frame, model="linear", formula=formula), path := tmp_path / "m")
+    cut, whole = run("show", path)[1], run("show", path, "--all")[1]
+    assert "more lines, which --all lists" in cut and "p-value" not in cut and "shuffled" in cut
+    assert "p-value" in whole and " * (a - e)\n" in whole and " * I(d + 1)\n" in whole
