@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxreg.core.errors import FitError
+from jaxreg.models.summary import check_level
 from jaxreg.tables.held_out import HeldOut
 from jaxreg.tables.targets import TargetScale
 
@@ -50,14 +51,15 @@ class Calibration(eqx.Module):
         Args:
             level: The share of new targets that it should hold.
         """
-        if not 0 < level < 1:
-            raise ValueError(f"level must be above 0 and below 1, such as 0.9; got {level}.")
+        check_level(level)
         rank = np.searchsorted(self.levels, level - 1e-12)
         if rank == len(self.levels):
             highest = math.floor(self.levels[-1] * 1e4) / 1e4
+            worth = round(self.levels[-1] / (1 - self.levels[-1]))
+            uneven = f", whose uneven weights make them worth {worth:,}" * (worth < self.rows)
             raise ValueError(
                 f"A level of {level} needs more than the {self.rows:,} held-out rows that this "
-                f"model was calibrated on. Its highest level is {highest:g}."
+                f"model was calibrated on{uneven}. Its highest level is {highest:g}."
             )
         return float(self.reaches[rank])
 

@@ -19,7 +19,7 @@ from jaxreg.io.layout import target_values
 from jaxreg.io.nodes import is_key
 from jaxreg.io.table import Source, read_table
 from jaxreg.models.model_tree import ModelTree
-from jaxreg.models.summary import Summary
+from jaxreg.models.summary import Summary, check_level
 from jaxreg.models.tree import RegressionTree
 from jaxreg.models.tree_base import check_level_count
 from jaxreg.tables.assessment import assess, assess_by_refitting
@@ -229,6 +229,7 @@ class TableModel(eqx.Module):
             table: The rows.
             level: A share between 0 and 1, such as 0.9.
         """
+        check_level(level)
         columns = self._columns(self.encoder.transform(table), level)
         return columns["lower"], columns["upper"]
 

@@ -53,7 +53,7 @@ def _task(
 ) -> _Task:
     table = read_table(source)
     given = {"weights": weights, "groups": groups, "time": time}
-    for role, name in given.items():
+    for role, name in {"target": target, **given}.items():
         if name is not None and not np.isscalar(name):
             raise ValueError(f"{role} must name a column; got a {type(name).__name__}.")
     names = {role: None if name is None else label(name) for role, name in given.items()}

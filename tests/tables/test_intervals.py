@@ -34,8 +34,15 @@ def test_the_width_is_the_conformal_quantile_of_the_held_out_errors(frame):
     assert_allclose([model.predict(frame) - lower, upper - model.predict(frame)], half)
     with pytest.raises(ValueError, match=r"40 held-out rows.*highest level is 0\.9756"):
         model.predict_interval(frame, 0.99)
-    with pytest.raises(ValueError, match="above 0 and below 1"):
-        model.predict_interval(frame, 90)
+    for level in (90, None):
+        with pytest.raises(ValueError, match="between 0 and 1"):
+            model.predict_interval(frame, level)
+
+
+def test_one_heavy_row_leaves_too_few_for_a_high_level(frame):
+    model = jaxreg.fit(frame.assign(w=[39] + [1] * 39), "y", "linear", weights="w")
+    with pytest.raises(ValueError, match=r"40 held-out rows.*uneven weights make them worth 4"):
+        model.predict_interval(frame, 0.9)
 
 
 def test_intervals_hold_their_level_where_the_noise_is_small_and_where_it_is_large():

@@ -90,6 +90,7 @@ def test_a_spent_budget_skips_all_but_the_first_model(frame, tmp_path):
         ({"weights": "a"}, "No weight may be negative"),
         ({"weights": "y"}, "both the target and the weights"),
         ({"weights": np.ones(40)}, "must name a column"),
+        ({"target": np.ones(40)}, "target must name a column"),
         ({"groups": "gappy"}, "'gappy' has no value in 1 of 40 rows"),
         ({"groups": "site"}, "5 folds from 2 groups"),
         ({"groups": "site", "time": "a"}, "either groups or time"),
@@ -102,4 +103,4 @@ def test_a_spent_budget_skips_all_but_the_first_model(frame, tmp_path):
 def test_a_mistake_is_named(frame, options, message):
     frame = frame.assign(site=["p", "q"] * 20, gappy=[np.nan, *range(39)])
     with pytest.raises(ValueError, match=message):
-        jaxreg.compare(frame, "y", **{"models": ["linear"]} | options)
+        jaxreg.compare(frame, **{"target": "y", "models": ["linear"]} | options)
