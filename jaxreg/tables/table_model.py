@@ -1,5 +1,6 @@
 """A fitted model that takes tables and answers in the target's units."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import Any, TypeVar, cast
@@ -118,7 +119,8 @@ class TableModel(eqx.Module):
         def refit(kept: np.ndarray) -> object:
             if isinstance(model, Model):
                 return model.fit(X, y, kept.astype(y.dtype))
-            return model.fit(X[kept], y[kept])  # another library's model may take no weights
+            # Another library's model may take no weights, and may keep its fit in itself.
+            return copy.deepcopy(model).fit(X[kept], y[kept])
 
         with jax.enable_x64(True):
             fitted = model.fit(X, y)
