@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -237,13 +237,18 @@ def _describe(column: pd.Series) -> Column:
     if kind in ("numeric", "datetime"):
         return Column(str(column.name), kind)
     levels = column.astype("category").cat.remove_unused_categories().cat.categories
+    warn_of_spellings(column.name, levels)
+    return Column(str(column.name), "categorical", tuple(levels.tolist()))
+
+
+def warn_of_spellings(name: object, levels: Iterable[str]) -> None:
+    """Warn if two of a column's distinct labels look like spellings of one."""
     first: dict[object, str] = {}
     for level in levels:
         # Short codes such as "a" and "A" often differ on purpose.
         if len(level) > 2 and (other := first.setdefault(spelling(level), level)) != level:
-            warn(f"Column {column.name!r} has {other!r} and {level!r}, kept as different levels.")
-            break
-    return Column(str(column.name), "categorical", tuple(levels.tolist()))
+            warn(f"Column {name!r} has {other!r} and {level!r}, kept as different levels.")
+            return
 
 
 def _precision(inputs: pd.DataFrame, target: pd.Series) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jaxreg.core.capabilities import Splitter
-from jaxreg.io.layout import numeric_values
+from jaxreg.io.layout import numeric_values, warn_of_spellings
 from jaxreg.io.table import column_kind
 from jaxreg.selection.folds import GroupFolds, KFold, TimeFolds
 
@@ -106,8 +106,10 @@ def _weights(column: pd.Series) -> np.ndarray:
 
 
 def _groups(column: pd.Series) -> np.ndarray:
-    codes, _ = pd.factorize(column)
+    codes, labels = pd.factorize(column)
     _refuse_gaps(column, codes < 0, "group")
+    if column_kind(column) in ("categorical", "text"):
+        warn_of_spellings(column.name, labels)
     return codes
 
 

@@ -50,6 +50,12 @@ def test_a_group_is_held_out_whole_and_is_no_input(frame):
     assert "grouped by site" in repr(ranking) and "site" not in ranking.best.importance.index
 
 
+def test_a_group_with_two_spellings_gives_a_warning(frame):
+    frame["site"] = ["Oslo", "OSLO", "Bodø", "Molde", "Moss"] * 8
+    with pytest.warns(jaxreg.DataWarning, match="'Oslo' and 'OSLO'"):
+        jaxreg.compare(frame, "y", ["linear"], groups="site")
+
+
 def test_folds_in_time_order_train_on_the_past_whatever_the_order_of_the_rows(frame):
     day = np.random.default_rng(0).permutation(40) // 2
     frame["date"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D")
