@@ -183,14 +183,14 @@ def influence(
         raise ValueError(f"There are {len(names)} labels for {len(effects)} rows.")
     # The largest effects are the point of the picture, so it is the small ones that are left out.
     shown = np.sort(np.argsort(-np.abs(effects))[:_MOST_POINTS])
-    colours = np.where(effects[shown] > 0, "C3", "C0")
+    colours = np.where(effects[shown] > 0, "C3", "C0").tolist()
     ax = _axes(ax)
     ax.vlines(shown, 0, effects[shown], colors=colours, linewidth=0.8)
     ax.axhline(0, color="0.3", linewidth=1)
     for row in np.argsort(-effects)[: max(named, 0)]:
         if effects[row] > 0:
-            above = {"xytext": (0, 2), "textcoords": "offset points", "ha": "center"}
-            ax.annotate(plain(names[row]), (row, effects[row]), fontsize="x-small", **above)
+            name, tip = plain(names[row]), (row, effects[row])
+            ax.annotate(name, tip, (0, 2), textcoords="offset points", ha="center", size="x-small")
     ax.margins(y=0.08)
     ax.set(xlabel="training row", ylabel="effect on the validation loss")
     return ax

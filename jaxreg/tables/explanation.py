@@ -168,7 +168,9 @@ def _grid(column: Column, cells: pd.Series) -> np.ndarray:
     if len(distinct := np.unique(values)) <= _MOST_DISTINCT:
         return distinct
     low, high = np.quantile(values, [0.05, 0.95])
-    steps = np.linspace(*((low, high) if low < high else distinct[[0, -1]]), _MOST_POINTS)
+    if low == high:
+        low, high = distinct[0], distinct[-1]
+    steps = np.linspace(low, high, _MOST_POINTS)
     return np.unique(distinct[np.abs(distinct - steps[:, None]).argmin(axis=1)])
 
 

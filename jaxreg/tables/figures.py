@@ -32,7 +32,7 @@ def explanation_figure(explanation: "Explanation") -> Figure:
     panel_rows = -(-len(dependences) // _PANELS_A_ROW)
     heights = [0.8 + 0.25 * len(names), _PANEL_HEIGHT * panel_rows][: 1 + bool(dependences)]
     figure = _ShownFigure((9, sum(heights)), layout="constrained")
-    parts = np.ravel(figure.subfigures(len(heights), height_ratios=heights))
+    parts = np.ravel(figure.subfigures(len(heights), height_ratios=heights, squeeze=False))
     plot.importance(
         explanation.rises[:_MOST_BARS],
         explanation.spreads[:_MOST_BARS],

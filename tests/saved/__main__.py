@@ -24,3 +24,5 @@ with jax.enable_x64(True):
     write("quantiles", kernel_model, jaxreg.conformal(quantiles, X, y), table(seed=1)[0])
     ridge = jaxreg.Ridge()
     write("table", ridge, TableModel.fit(ridge, jaxreg.read_table("auto-mpg")), "auto-mpg")
+    formula = "log(mpg) ~ weight * C(origin) + bs(acceleration, df=4)"
+    write("formula", ridge, jaxreg.fit("auto-mpg", formula=formula), "auto-mpg")

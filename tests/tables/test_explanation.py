@@ -48,6 +48,7 @@ def test_the_partial_dependence_of_an_additive_term_is_that_term(exact):
         model.partial_dependence("y")
 
 
+@pytest.mark.thorough
 def test_show_ranks_and_rounds_terms_and_lists_the_inputs(frame, tmp_path):
     frame["b"] *= 1000  # the smallest coefficient, and the term that varies most
     model = jaxreg.fit(frame, model="linear")
@@ -72,6 +73,7 @@ def test_a_summary_has_the_tables_names_and_units(frame):
     assert "standardised" in str(TableModel.fit(jaxreg.LinearRegression(), frame).summary())
 
 
+@pytest.mark.thorough
 def test_names_stay_text_in_a_notebook(frame):
     frame = frame.rename(columns={"b": "<b>b\x1b", "y": "<script>"})
     ranking = jaxreg.compare(frame, models=["linear"])
@@ -81,6 +83,7 @@ def test_names_stay_text_in_a_notebook(frame):
     assert ranking.best.explanation.figure()._repr_png_().startswith(b"\x89PNG")
 
 
+@pytest.mark.thorough
 def test_a_long_display_is_cut_unless_all_is_asked_for(frame, tmp_path, monkeypatch):
     monkeypatch.setattr(show, "_MOST_LINES", 4)
     formula = "y ~ {a - e} + b + c + I(d + 1) + e"

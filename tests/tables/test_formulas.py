@@ -58,6 +58,7 @@ def test_a_glm_takes_a_formula(frame):
     assert_same(model.summary(), smf.glm(FORMULA, frame, family=sm.families.Poisson()).fit())
 
 
+@pytest.mark.thorough
 def test_each_fold_learns_its_own_knots(frame):
     formula = "y ~ cr(a, df=3, constraints='center') + b + c"
     ranking = jaxreg.compare(frame, models=["linear"], formula=formula)
@@ -102,6 +103,7 @@ def test_a_file_whose_formula_names_other_code_does_not_load(frame, tmp_path, ca
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.thorough
 def test_a_term_that_refuses_shuffled_rows_loses_only_the_importances(frame):
     frame["d"] = frame.a + np.exp(frame.d)
     model = jaxreg.fit(frame, model="linear", formula="y ~ log(d - a) + a + b + c + e")

@@ -44,6 +44,7 @@ def test_the_folds_leave_the_fit_of_another_librarys_model_alone(frame):
     assert_allclose(theirs.predict_interval(frame), ours.predict_interval(frame))
 
 
+@pytest.mark.thorough
 def test_one_heavy_row_leaves_too_few_for_a_high_level(frame):
     model = jaxreg.fit(frame.assign(w=[39] + [1] * 39), "y", "linear", weights="w")
     with pytest.raises(ValueError, match=r"40 held-out rows.*uneven weights make them worth 4"):

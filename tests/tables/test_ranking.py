@@ -50,6 +50,7 @@ def test_a_group_is_held_out_whole_and_is_no_input(frame):
     assert "grouped by site" in repr(ranking) and "site" not in ranking.best.importance.index
 
 
+@pytest.mark.thorough
 def test_a_group_with_two_spellings_gives_a_warning(frame):
     frame["site"] = ["Oslo", "OSLO", "Bodø", "Molde", "Moss"] * 8
     with pytest.warns(jaxreg.DataWarning, match="'Oslo' and 'OSLO'"):
