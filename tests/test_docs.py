@@ -17,7 +17,12 @@ PAGES = {
 
 
 @pytest.mark.parametrize(
-    "page", [page for page, text in PAGES.items() if "```python" in text], ids=lambda p: p.stem
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.thorough] * (page.stem == "analyst"))
+        for page, text in PAGES.items()
+        if "```python" in text
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
