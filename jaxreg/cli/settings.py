@@ -18,12 +18,15 @@ _LOSSES = {
     "expectile": losses.Expectile,
     "epsilon-insensitive": losses.EpsilonInsensitive,
 }
-_PENALTIES = {
+_PENALTIES: dict[str, Callable[[], object]] = {
     "l1": penalties.L1,
     "l2": penalties.L2,
     "elastic-net": penalties.ElasticNet,
+    "group-lasso": lambda: penalties.GroupLasso(groups=1),
+    "sparse-group-lasso": lambda: penalties.SparseGroupLasso(groups=1),
     "mcp": penalties.MCP,
     "scad": penalties.SCAD,
+    "bounds": penalties.Bounds,
 }
 _NAMED_PARTS: dict[str, tuple[str, Mapping[str, Callable[[], object]]]] = {
     "kernel": ("kernels", KERNELS),

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.capabilities import HasSummary
 from jaxreg.core.checks import Data
-from jaxreg.losses import Huber
+from jaxreg.losses import Huber, Quantile
 from jaxreg.models.basis import BasisFit, BasisRegression, PolynomialBasis, transformed
 from jaxreg.models.glm import GLM
 from jaxreg.models.glm_fit import GLMFit
@@ -16,7 +16,7 @@ from jaxreg.models.lasso import ElasticNet, Lasso, pose
 from jaxreg.models.linear import LinearRegression, Ridge
 from jaxreg.models.linear_model import LinearModel, LinearModelFit
 from jaxreg.models.predictors import LinearFit
-from jaxreg.penalties import L2
+from jaxreg.penalties import L1, L2
 from jaxreg.registry.displays import Term, Units, ranked_equation
 from jaxreg.registry.entries import register
 from jaxreg.registry.recipes import Grid, Recipe, Rows, decades
@@ -103,6 +103,17 @@ register(
     recipe=Recipe(
         lambda rows: LinearModel(Huber(1.35), L2(1e-3), fit_scale=True, tol=1e-6),
         lambda rows: {"penalty.alpha": decades(-4, 1, 1)},
+    ),
+    display=_show_linear,
+)
+register(
+    "linear-model",
+    LinearModel,
+    LinearModelFit,
+    recipe=Recipe(
+        lambda rows: LinearModel(Quantile(0.5), L1(1e-3)),
+        lambda rows: {"penalty.alpha": decades(-4, -1)},
+        tuning_rows=10_000,
     ),
     display=_show_linear,
 )

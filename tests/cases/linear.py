@@ -21,7 +21,8 @@ CASES = [
     ),
     Case(
         "quantile",
-        jaxreg.LinearModel(losses.Quantile(0.3), penalties.ElasticNet(0.1)),
+        jaxreg.LinearModel(losses.Quantile(0.3), penalties.ElasticNet(0.1), tol=1e-13),
         sklearn.QuantileRegressor(alpha=0.01),
+        jaxreg.LinearModel(losses.Quantile(0.3), penalties.ElasticNet(0.1)),
     ),
 ]
