@@ -89,3 +89,15 @@ def test_a_quantile_is_tuned_on_its_own_loss(frame):
     assert search.settings.items() <= trained.settings.items()
     median = Trainer("kernel-model", Layout.infer(frame)).train(frame)
     assert np.mean(trained.predict(frame) - median.predict(frame)) > 0
+
+
+@pytest.mark.thorough
+def test_a_linear_model_takes_a_loss_and_a_group_penalty(frame):
+    settings = "loss=huber", "penalty=group-lasso", "penalty.groups=2", "penalty.alpha=0.1"
+    options = [word for setting in settings for word in ("--set", setting)]
+    assert run("fit", "data.csv", "--model", "linear-model", *options, "-o", "model")[0] == 0
+    trained = jaxreg.load("model")
+    model = jaxreg.LinearModel(jaxreg.losses.Huber(), jaxreg.penalties.GroupLasso(2, 0.1))
+    expected = model.fit(*trained.encoder.encode(frame)).coef
+    np.testing.assert_allclose(trained.fitted.coef, expected, atol=1e-7)
+    assert expected[0] != 0 and expected[4] == 0

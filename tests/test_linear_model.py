@@ -169,6 +169,17 @@ def test_a_non_convex_fit_is_stationary_and_says_that_it_is_local(penalty, falls
 
 
 @pytest.mark.thorough
+def test_a_non_convex_fit_is_stationary_in_the_columns_beyond_its_first_working_set():
+    X, y, w = table(d=60)
+    with choices(lasso={"least_new_columns": 24}):
+        fitted = LinearModel(penalty=penalties.MCP(0.03, 4)).fit(X, y, w)
+    coef = np.asarray(fitted.coef)
+    slope = np.interp(np.abs(coef), [0, 0.12], [0.03, 0])
+    assert_subgradient(descent(residuals(fitted, X, y), X, w), coef, slope)
+    assert fitted.info.n_iter > 1 and coef.any()
+
+
+@pytest.mark.thorough
 def test_bounded_expectiles_of_two_targets_without_an_intercept():
     lower, upper = np.array([-np.inf, -0.5, 0.2, -1, -1]), 1.0
     model = LinearModel(losses.Expectile(0.8), penalties.Bounds(lower, upper), fit_intercept=False)

@@ -214,6 +214,7 @@ _RACES = [
     huber("huber-wide", "ames"),
     group_lasso("group-lasso", "ames", size=4, alpha=0.01),
     mcp("mcp", "ames", alpha=0.01),
+    mcp("mcp-sparse", "ames", alpha=0.1),
     mcp("mcp-long", "diamonds", alpha=0.01),
     Race("poisson", "Poisson", "doctor", POISSON, target=2),
     Race("poisson-skewed", "Poisson", "vietnam", POISSON),

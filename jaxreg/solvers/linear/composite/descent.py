@@ -15,6 +15,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxreg.penalties import Penalty
 from jaxreg.runtime.device import profile
 from jaxreg.runtime.linalg import eps_of
 from jaxreg.runtime.tracing import select, when
@@ -26,6 +27,8 @@ from jaxreg.solvers.prox import largest_eigenvalue, proximal_gradient
 _MOST_STEPS = 3000
 """After the cost of so many proximal steps, the caller computes the gradient afresh from X."""
 _LEAST_STEPS_A_LEAP = 20
+_PATIENCE_IF_NOT_CONVEX = 5
+"""A leap holds a concave part to its tangent and so stops short. It is tried this much later."""
 
 
 class Minimum(NamedTuple):
@@ -50,6 +53,14 @@ def _steps_a_leap(model: Model) -> int | None:
     steps = size**2 * len(model.origin) // (2 * model.product_entries)
     affordable = steps < _MOST_STEPS and size <= profile().linear.largest_active_factor
     return max(steps, _LEAST_STEPS_A_LEAP) if affordable else None
+
+
+def _steps_between_leaps(penalty: Penalty, cost: int | None) -> int:
+    if cost is None:
+        return _MOST_STEPS
+    if penalty.convex:
+        return cost
+    return max(cost, min(_PATIENCE_IF_NOT_CONVEX * cost, _MOST_STEPS // 3))
 
 
 def newton_gain(model: Model, lipschitz: Float[Array, ""]) -> Float[Array, ""]:
@@ -103,7 +114,7 @@ def minimise(
         return (s.optimality > goal) & (s.n_steps < _MOST_STEPS)
 
     def cycle(before: _State) -> _State:
-        end = before.n_steps + (period or _MOST_STEPS)
+        end = before.n_steps + _steps_between_leaps(penalty, period)
         after = lax.while_loop(
             lambda s: unfinished(s) & (s.n_steps < end), steps_then_check, before
         )

@@ -10,6 +10,7 @@ as whole steps succeed, in the manner of Levenberg and Marquardt.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -135,7 +136,7 @@ def _judge(p: Problem, frame: Frame, point: Point, n_iter: Array) -> State:
 
     violation = jnp.max(violation.reshape(len(variance), -1), axis=1)
     in_support = _support(point.coef)
-    size = set_size(in_support, ~in_support & (violation > 0), profile().lasso.least_new_columns)
+    size = set_size(in_support, ~in_support & (violation > 0), _least_new_columns(p))
     return State(
         info=FitInfo.after_step(n_iter, optimality, p.tol, p.max_iter),
         size=size,
@@ -149,6 +150,15 @@ def _judge(p: Problem, frame: Frame, point: Point, n_iter: Array) -> State:
         best=optimality,
         idle_rounds=jnp.int32(0),
     )
+
+
+def _least_new_columns(p: Problem) -> int:
+    """Under a penalty that is not convex, columns that enter a few at a time reach lower minima.
+
+    The Gram matrix of 4 √d columns costs about as much as the pass over X that ends a round.
+    """
+    usual = profile().lasso.least_new_columns
+    return usual if p.penalty.convex else min(usual, max(4 * math.isqrt(p.X.shape[1]), 64))
 
 
 def _support(coef: Coef) -> Bool[Array, " d"]:
@@ -192,7 +202,17 @@ def capacities(p: Problem) -> tuple[int, ...]:
     d = p.X.shape[1]
     if not (p.penalty._is_sparse() and as_design(p.X).is_copyable):
         return (d,)
-    return driver.ladder(profile().lasso.least_new_columns, d, profile().lasso.capacity_growth)
+    growth = profile().lasso.capacity_growth if p.penalty.convex else 2
+    return driver.ladder(_least_new_columns(p), d, growth)
+
+
+def _priority(p: Problem, state: State) -> Float[Array, " d"]:
+    """The support, then the violators, then the columns that a steeper gradient would move."""
+    coef = state.point.coef
+    nearly = state.gauge.violations(p.penalty, coef, 4 * state.point.gradient)
+    nearly = jnp.max(nearly.reshape(len(coef), -1), axis=1)
+    outside = jnp.where(state.violation > 0, state.violation, -1 / nearly)
+    return jnp.where(_support(coef), jnp.inf, outside).astype(jnp.float32)
 
 
 class _Search(NamedTuple):
@@ -206,8 +226,7 @@ def step(context: tuple[Problem, Frame], state: State, capacity: int) -> State:
     p, frame = context
     misfit, point = frame.misfit, state.point
     n, d = p.X.shape
-    priority = jnp.where(_support(point.coef), jnp.inf, state.violation).astype(jnp.float32)
-    index = working_set(priority, capacity)
+    index = working_set(_priority(p, state), capacity)
     X, penalty = p.X, p.penalty
     if not isinstance(index, slice):
         X, penalty = columns(X, index), penalty._on_columns(index, d)
