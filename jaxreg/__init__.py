@@ -41,7 +41,7 @@ from jaxreg.runtime import identity as _identity
 from jaxreg.runtime.checkpoint import checkpoint
 from jaxreg.runtime.memory import memory_budget
 from jaxreg.selection import metrics
-from jaxreg.selection.conformal import ConformalFit, conformal
+from jaxreg.selection.conformal import ConformalFit, QuantilePair, conformal
 from jaxreg.selection.folds import GroupFolds, KFold, TimeFolds
 from jaxreg.selection.influence import influence
 from jaxreg.selection.kernel_ridge_cv import KernelRidgeCV, KernelRidgeCVFit
@@ -110,6 +110,7 @@ __all__ = [
     "PenalisedFit",
     "PolynomialBasis",
     "PreprocessedFit",
+    "QuantilePair",
     "QuantilesFit",
     "RBFLayer",
     "RBFNetwork",

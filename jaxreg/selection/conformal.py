@@ -17,10 +17,14 @@ from jaxreg.runtime.tracing import is_traced, select
 from jaxreg.selection.quantiles import QuantilesFit
 
 
-class _Pair(Fitted):
-    """A fit of a low quantile and one of a high quantile, which predict a column each."""
+class QuantilePair(Fitted):
+    """A fit of a low quantile and one of a high quantile, which predict a column each.
 
-    __saved_as__ = "QuantilePair"
+    Attributes:
+        low: The fit of the low quantile.
+        high: The fit of the high quantile.
+    """
+
     low: Fitted
     high: Fitted
 
@@ -45,7 +49,7 @@ def _band(fitted: Fitted, prediction: Array) -> tuple[Array, Array]:
     """The lower and upper ends that calibration widens. For most fits, both are the prediction."""
     if isinstance(fitted, QuantilesFit):
         return prediction[:, jnp.argmin(fitted.levels)], prediction[:, jnp.argmax(fitted.levels)]
-    if isinstance(fitted, _Pair):
+    if isinstance(fitted, QuantilePair):
         return prediction[:, 0], prediction[:, 1]
     return prediction, prediction
 
@@ -126,7 +130,7 @@ def _as_one_fit(fitted: object) -> Fitted:
             return fitted
         case [Fitted() as low, Fitted() as high]:
             info = select(low.info.status >= high.info.status, low.info, high.info)
-            return _Pair(low, high, info=info, column_names=low.column_names)
+            return QuantilePair(low, high, info=info, column_names=low.column_names)
     raise ValueError("conformal takes a fitted model: conformal(model.fit(X, y), X2, y2).")
 
 
@@ -153,7 +157,7 @@ def conformal(
     """
     fitted = _as_one_fit(fitted)
     info, names = fitted.info, fitted.column_names
-    if scaled and isinstance(fitted, QuantilesFit | _Pair):
+    if scaled and isinstance(fitted, QuantilesFit | QuantilePair):
         raise ValueError("scaled=True is not for quantiles, whose band has its own width.")
     if scaled and not has_std(fitted):
         raise ValueError(f"scaled=True needs predict_std, and {type(fitted).__name__} has none.")
@@ -161,7 +165,7 @@ def conformal(
     checks.explain(data, allow_missing=fitted.allow_missing)
     prediction = fitted.predict(data.X, **options)
     low, high = _band(fitted, prediction)
-    if low.size != data.y.size or (isinstance(fitted, _Pair) and prediction.shape[1] != 2):
+    if low.size != data.y.size or (isinstance(fitted, QuantilePair) and prediction.shape[1] != 2):
         raise ValueError("conformal takes a model of one target.")
     errors = jnp.maximum(low.ravel() - data.y, data.y - high.ravel())
     if scaled and has_std(fitted):
