@@ -34,6 +34,12 @@ class QuantilePair(Fitted):
         return self.predict(X)
 
     def predict(self, X: Input, **options: object) -> Array:
+        """The low and the high quantile, a column each.
+
+        Args:
+            X: The rows.
+            **options: For both fits' `predict`, such as an offset.
+        """
         return jnp.column_stack([fit.predict(X, **options) for fit in (self.low, self.high)])
 
     @property
