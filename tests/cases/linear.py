@@ -21,8 +21,7 @@ CASES = [
     ),
     Case(
         "quantile",
-        jaxreg.LinearModel(losses.Quantile(0.3), penalties.ElasticNet(0.1), tol=1e-13),
-        sklearn.QuantileRegressor(alpha=0.01),
         jaxreg.LinearModel(losses.Quantile(0.3), penalties.ElasticNet(0.1)),
+        sklearn.QuantileRegressor(alpha=0.01),
     ),
 ]

@@ -34,6 +34,8 @@ _TO_BOUNDARY = 0.9995
 """The share of the way to the boundary that a step may go."""
 _CLEAR = 0.05
 """How near to all or nothing of a variable the predictor must take away, to show its limit."""
+_MISS = 1e-3
+"""The share of `tol` by which a term may miss its kink. One more step gains about that factor."""
 _PATIENCE = 3
 """The steps that may go on after μ has fallen to the level of rounding."""
 
@@ -196,7 +198,7 @@ def step(h: Hinges, state: State, capacity: int) -> State:
     t = _beyond_rounding(h, landed.theta)
     optimality = _optimality(h, landed.theta, t, pull, rest)
     # The gap hardly sees a term that misses its kink if its multiplier is near an end.
-    is_clear &= jnp.all(jnp.abs(t) <= h.tol, where=on_kink)
+    is_clear &= jnp.all(jnp.abs(t) <= _MISS * h.tol, where=on_kink)
     is_better = optimality <= jnp.maximum(state.info.optimality, h.tol)
     answer = select(is_better, landed, state.answer)
     optimality = jnp.where(is_better, optimality, state.info.optimality)
