@@ -363,7 +363,8 @@ def test_bad_settings_are_named(settings, message):
 @pytest.mark.parametrize(
     "estimator",
     [
-        sklearn.HuberRegressor(tol=1e-10),
+        # One check has more features than rows, where only the penalty picks the fit.
+        sklearn.HuberRegressor(alpha=1.0, tol=1e-12),
         sklearn.MultiTaskLasso(0.01, tol=1e-10),
         sklearn.GroupLasso(2, 0.01, tol=1e-10),
     ],

@@ -17,7 +17,7 @@ def _ramp(x: Array, width: Array) -> Array:
 class _Folded(Thresholding):
     """`L1` plus a concave term, whose sum is flat beyond gamma alpha."""
 
-    gamma: eqx.AbstractVar[Hyper]
+    gamma: eqx.AbstractVar[Hyper]  # type: ignore[misc]
 
     convex = False
 

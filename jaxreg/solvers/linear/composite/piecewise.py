@@ -140,8 +140,8 @@ def _as_hinges(p: Problem) -> tuple[Hinges, _Frame]:
         max_iter=p.max_iter,
     )
     spread = jnp.where(jnp.isfinite(jnp.sum(norm)), spread, jnp.nan)  # a variance overflowed
-    kinks = jnp.array(kinks, dtype).reshape(-1, d)
-    return hinges, _Frame(moments.centre, start, origin, spread, unit, whitening, kinks)
+    stacked = jnp.array(kinks, dtype).reshape(-1, d)
+    return hinges, _Frame(moments.centre, start, origin, spread, unit, whitening, stacked)
 
 
 @program
