@@ -41,6 +41,8 @@ class Race:
     dtype: str = "float64"
     objective: objectives.Objective | None = None
     """The score, if it is not the test RMSE."""
+    group: int = 1
+    """The size of a group of columns. Those that would not fill the last group are left out."""
 
     @property
     def score(self) -> str:
@@ -49,7 +51,9 @@ class Race:
 
     def data(self, most_rows: int | None = None) -> Data:
         rows = min(filter(None, (self.rows, most_rows)), default=None)
-        return tables.load(self.table, rows, counts=self.model == "Poisson", dtype=self.dtype)
+        data = tables.load(self.table, rows, counts=self.model == "Poisson", dtype=self.dtype)
+        width = data.X.shape[1] // self.group * self.group
+        return data._replace(X=data.X[:, :width], X_test=data.X_test[:, :width])
 
 
 def built(path: str, **settings: Any) -> Build:
@@ -168,7 +172,7 @@ def group_lasso(name: str, table: str, size: int, alpha: float) -> Race:
     entrants = ours("GroupLasso", weights=1, **settings)
     entrants |= {"skglm": built("skglm.GroupLasso", **settings)}
     objective = objectives.group_lasso(size, alpha)
-    return Race(name, "Group lasso", table, entrants, slack=1e-8, objective=objective)
+    return Race(name, "Group lasso", table, entrants, slack=1e-8, objective=objective, group=size)
 
 
 def mcp(name: str, table: str, alpha: float) -> Race:
