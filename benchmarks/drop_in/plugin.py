@@ -36,7 +36,7 @@ def read_log(path: Path) -> dict[str, dict[str, Any]]:
 
 
 class Recorder:
-    """Appends a line to `log` as each test ends, and stops any that takes over `timeout` seconds.
+    """Appends a line to `log` as each test ends, and stops any after `timeout` core-seconds.
 
     Tests whose outcome in the log is one of `settled` are not run again.
     """
@@ -64,6 +64,9 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [item for item in items if item.nodeid not in self.done]
+        for item in items:
+            if any(not mark.args for mark in item.iter_markers("xfail")):
+                item.add_marker(pytest.mark.skip("scikit-learn expects its own estimator to fail."))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -89,14 +92,14 @@ class Recorder:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Iterator[None]:
         def stop(*_: object) -> NoReturn:
-            pytest.fail(f"Timed out after {self.timeout} s.")
+            pytest.fail(f"Timed out after {self.timeout} core-seconds.")
 
-        signal.signal(signal.SIGALRM, stop)
-        signal.alarm(self.timeout)
+        signal.signal(signal.SIGPROF, stop)
+        signal.setitimer(signal.ITIMER_PROF, self.timeout)
         try:
             return (yield)
         finally:
-            signal.alarm(0)
+            signal.setitimer(signal.ITIMER_PROF, 0)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Iterator[None]:

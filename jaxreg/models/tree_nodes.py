@@ -1,6 +1,7 @@
 """A regression tree as a table of its nodes, in depth-first order, and its path of pruning."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import numpy as np
@@ -44,3 +45,19 @@ def pruning_path(
     arrays = _padded(left, -1), _padded(right, -1), _padded(error, 0)
     path = jax.device_get(nodes.weakest_links(*arrays))
     return np.array(path.cost[: path.length]), np.array(path.error[: path.length])
+
+
+def partial_dependence(
+    fitted: RegressionTreeFit, weight: np.ndarray, points: np.ndarray, features: np.ndarray
+) -> np.ndarray:
+    """The mean prediction where `features` are at each point, given each used node's weight."""
+
+    def used(values: Any, fill: float) -> jax.Array:
+        return _padded(np.asarray(values)[: len(weight)], fill)
+
+    matches = np.asarray(fitted.feature)[:, None] == np.ravel(features)[None]
+    columns = matches.any(axis=1), matches.argmax(axis=1), fitted.threshold, weight
+    forks = nodes.Forks(*(used(column, 0) for column in columns))
+    tree = used(fitted.left, -1), used(fitted.right, -1), used(fitted.value, 0)
+    points = jax.device_put(np.asarray(points, weight.dtype))
+    return np.array(nodes.partial_dependence(*tree, forks, points))

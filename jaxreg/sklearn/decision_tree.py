@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from sklearn.base import clone
-from sklearn.preprocessing import MultiLabelBinarizer
+from sklearn.tree import DecisionTreeRegressor as TheirTree
 from sklearn.utils import Bunch, check_random_state, check_scalar
 from sklearn.utils.validation import check_is_fitted
 
@@ -18,12 +18,10 @@ from jaxreg.core.checks import Input
 from jaxreg.models import tree_nodes
 from jaxreg.models.tree import RegressionTreeFit
 from jaxreg.sklearn.base import estimator
+from jaxreg.sklearn.node_table import NodeTable
 from jaxreg.sklearn.tree import TreeEstimator
 from jaxreg.solvers.tree.bins import MOST_BINS
-from jaxreg.solvers.tree.nodes import Statistics
 
-_UNDEFINED = -2
-"""The feature and the threshold that scikit-learn gives a leaf."""
 _FEW_BINS = jaxreg.RegressionTree().max_bins
 
 
@@ -41,6 +39,16 @@ def _bins_for(X: np.ndarray) -> int:
         return _FEW_BINS
     distinct = max(len(np.unique(column)) for column in X.T)
     return min(max((1 << distinct.bit_length()) - 1, _FEW_BINS), MOST_BINS)
+
+
+def _with_unseen_gaps_to_more_rows(
+    fitted: RegressionTreeFit, rows: np.ndarray, X: np.ndarray
+) -> RegressionTreeFit:
+    """In a column that had no NaN, scikit-learn sends one left only if more rows went left."""
+    unseen = ~np.isnan(X).any(axis=0)[fitted.feature]
+    more_left = np.take(rows, fitted.left, mode="clip") > np.take(rows, fitted.right, mode="clip")
+    missing_left = np.where(unseen, more_left, fitted.missing_left)
+    return dataclasses.replace(fitted, missing_left=missing_left)
 
 
 @estimator
@@ -65,7 +73,7 @@ class DecisionTreeRegressor(TreeEstimator):
             long table, 255 is much quicker.
 
     Attributes:
-        tree_: The arrays of scikit-learn's `Tree`, such as `children_left` and `threshold`.
+        tree_: The arrays and queries of scikit-learn's `Tree`, such as `threshold` and `apply`.
         feature_importances_: Each feature's share of the squared error that the splits remove.
         max_features_: The number of features that each node tries.
         n_outputs_: Always 1.
@@ -88,6 +96,14 @@ class DecisionTreeRegressor(TreeEstimator):
 
     _dtypes = [np.float64]  # noqa: RUF012
     _only_defaults = ("splitter", "monotonic_cst")
+
+    def _training_arrays(self, X: Input, y: Input, sample_weight: Input) -> tuple[np.ndarray, ...]:
+        if len(shape := np.asarray(y).shape) == 2 and shape[1] > 1:
+            raise ValueError(
+                f"DecisionTreeRegressor does not support several targets; y has shape {shape}. "
+                "sklearn.multioutput.MultiOutputRegressor fits a tree to each."
+            )
+        return super()._training_arrays(X, y, sample_weight)
 
     def _features_a_node(self, d: int) -> int:
         rules = {None: d, "sqrt": math.sqrt(d), "log2": math.log2(d)}
@@ -157,7 +173,8 @@ class DecisionTreeRegressor(TreeEstimator):
             **{name: getattr(fitted, name)[back] for name in fitted._by_feature},
         )
         fitted, statistics = tree_nodes.depth_first(fitted, X, y, w)
-        self.tree_ = _node_table(fitted, statistics)
+        fitted = _with_unseen_gaps_to_more_rows(fitted, statistics.count, X)
+        self.tree_ = NodeTable(fitted, statistics)
         return fitted
 
     def _publish(self, fitted: Any, X: np.ndarray) -> None:
@@ -180,13 +197,8 @@ class DecisionTreeRegressor(TreeEstimator):
         Args:
             X: The rows, of shape (m, features).
         """
-        leaves = self.apply(X)
-        paths = {0: [0]}
-        for node in np.flatnonzero(self.tree_.children_left >= 0):
-            for child in (self.tree_.children_left[node], self.tree_.children_right[node]):
-                paths[child] = [*paths[node], child]
-        indicators = MultiLabelBinarizer(classes=range(self.tree_.node_count), sparse_output=True)
-        return indicators.fit_transform([paths[leaf] for leaf in leaves])
+        X = self._query_array(X)
+        return self.tree_.decision_path(X)
 
     def cost_complexity_pruning_path(
         self, X: Input, y: Input, sample_weight: Input = None
@@ -204,27 +216,14 @@ class DecisionTreeRegressor(TreeEstimator):
             alphas, errors = tree_nodes.pruning_path(tree.children_left, tree.children_right, error)
         return Bunch(ccp_alphas=alphas, impurities=errors)
 
+    def _compute_partial_dependence_recursion(
+        self, grid: np.ndarray, target_features: np.ndarray
+    ) -> np.ndarray:
+        """What `sklearn.inspection.partial_dependence` asks of a tree."""
+        weight = self.tree_.weighted_n_node_samples
+        with jax.enable_x64(True):
+            return tree_nodes.partial_dependence(self.fitted_, weight, grid, target_features)
 
-def _node_table(fitted: RegressionTreeFit, statistics: Statistics) -> Bunch:
-    count = len(statistics.count)
-    left, right, feature = (
-        np.array(column[:count], np.intp) for column in (fitted.left, fitted.right, fitted.feature)
-    )
-    is_split = left >= 0
-    return Bunch(
-        node_count=count,
-        n_leaves=count - int(is_split.sum()),
-        max_depth=int(statistics.depth.max()),
-        n_features=fitted.n_features,
-        n_outputs=1,
-        n_classes=np.ones(1, np.intp),
-        children_left=left,
-        children_right=right,
-        feature=np.where(is_split, feature, _UNDEFINED),
-        threshold=np.where(is_split, fitted.threshold[:count], _UNDEFINED),
-        missing_go_to_left=(is_split & fitted.missing_left[:count]).astype(np.uint8),
-        value=statistics.mean[:, None, None],
-        impurity=statistics.error / statistics.weight,
-        n_node_samples=statistics.count.astype(np.intp),
-        weighted_n_node_samples=statistics.weight,
-    )
+
+# `plot_tree` and `export_text` take only instances of scikit-learn's class.
+TheirTree.register(DecisionTreeRegressor)

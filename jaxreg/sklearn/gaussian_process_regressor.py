@@ -146,7 +146,7 @@ class GaussianProcessRegressor(Estimator):
 
     def _publish(self, fitted: GaussianProcessFit, X: np.ndarray) -> None:
         self.X_train_ = X.copy() if self.copy_X_train else X
-        self.log_marginal_likelihood_value_ = float(fitted.log_evidence)
+        self.log_marginal_likelihood_value_ = np.float64(fitted.log_evidence)
         self.alpha_, self.L_ = fitted.coef, fitted.factor
 
     def log_marginal_likelihood(
@@ -173,7 +173,7 @@ class GaussianProcessRegressor(Estimator):
         with jax.enable_x64(True):
             process = TiedProcess(kernels, self._noise, self.X_train_, self.y_train_)
             value, gradient = process.log_evidence(theta)
-        return (value, gradient) if eval_gradient else value
+        return (np.float64(value), gradient) if eval_gradient else np.float64(value)
 
     def predict(self, X: Input, return_std: bool = False, return_cov: bool = False) -> Any:
         """Predict a batch of rows: from the posterior, or before a fit from the prior.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import tree
+from sklearn.inspection import partial_dependence
 
 import jaxreg
 from jaxreg.sklearn import DecisionTreeRegressor
@@ -44,6 +45,28 @@ def test_each_limit_gives_the_same_tree(settings, weights):
             assert_allclose(getattr(got.tree_, name), getattr(wanted.tree_, name), 0, 1e-9, name)
         assert_array_equal(got.apply(query), wanted.apply(query))
         assert (got.decision_path(query) != wanted.decision_path(query)).nnz == 0
+
+
+def test_scikit_learn_s_tools_read_the_tree():
+    got, wanted = (cls(min_samples_leaf=8).fit(X, y, w) for cls in BOTH)
+    assert tree.export_text(got) == tree.export_text(wanted)
+    assert tree.export_graphviz(got, filled=True) == tree.export_graphviz(wanted, filled=True)
+    assert_array_equal(got.tree_.compute_node_depths(), wanted.tree_.compute_node_depths())
+    assert_allclose(got.tree_.predict(X), wanted.tree_.predict(X.astype(np.float32)))
+    means = [partial_dependence(t, X, [2, 0], grid_resolution=6).average for t in (got, wanted)]
+    assert np.ptp(means[1]) > 0
+    assert_allclose(*means)
+
+
+def test_a_gap_that_training_did_not_see_follows_the_most_rows():
+    got, wanted = (cls(min_samples_leaf=8).fit(X, y, w) for cls in BOTH)
+    gaps = np.where(table(1, n=60)[0] > 0, np.nan, X)
+    assert_allclose(got.predict(gaps), wanted.predict(gaps))
+
+
+def test_several_targets_are_refused_with_the_way_out():
+    with pytest.raises(ValueError, match=r"several targets.*MultiOutputRegressor"):
+        DecisionTreeRegressor().fit(X, np.c_[y, y])
 
 
 def test_the_path_of_pruning():

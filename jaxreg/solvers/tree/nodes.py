@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.runtime import program
 from jaxreg.runtime.linalg import per_row, safe_divide
@@ -78,6 +78,34 @@ def statistics(left: Array, right: Array, leaf: Int[Array, " n"], y: Array, w: A
     depth, place = _settled(lambda a: jnp.where(has_parent, a[parent] + steps, 0), 0 * steps).T
     error = _subtree_sums(left, right, within + between)
     return Statistics(count, weight, mean, error, depth, place)
+
+
+class Forks(NamedTuple):
+    """How each split divides rows, if they may lack its feature."""
+
+    is_known: Bool[Array, " nodes"]
+    column: Int[Array, " nodes"]
+    """Where the points hold its feature, if that is known."""
+    threshold: Float[Array, " nodes"]
+    weight: Float[Array, " nodes"]
+
+
+@program
+def partial_dependence(
+    left: Array, right: Array, value: Array, forks: Forks, points: Float[Array, "m known"]
+) -> Float[Array, " m"]:
+    """The mean prediction at each point, if a split on an unknown feature divides it by weight."""
+    by_weight = safe_divide(forks.weight[left], forks.weight)
+
+    def at(point: Array) -> Array:
+        to_left = jnp.where(forks.is_known, point[forks.column] <= forks.threshold, by_weight)
+
+        def lift(mean: Array) -> Array:
+            return jnp.where(left >= 0, to_left * mean[left] + (1 - to_left) * mean[right], mean)
+
+        return _settled(lift, value)[0]
+
+    return lax.map(at, points)
 
 
 class Path(NamedTuple):
