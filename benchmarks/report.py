@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import markdown
+from benchmarks.drop_in.tables import tables as drop_in
 from benchmarks.first_run.tables import tables as first_run
 from benchmarks.real import report as real
 
@@ -116,7 +117,7 @@ def growth(results: list[Result]) -> str:
 def publish() -> None:
     """Rewrite the tables of docs/benchmarks.md and of the README from the stored results."""
     suites = {"cpu": tables, "gpu": tables, "growth": growth, "first-run": first_run}
-    _rewrite(PAGE, suites | {"real": real.tables})
+    _rewrite(PAGE, suites | {"real": real.tables, "drop-in": drop_in})
     _rewrite(README, {"real": real.summary})
 
 

@@ -37,6 +37,7 @@ SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_suppor
             np.c_[y, np.sin(9 * y)],
             (*LINEAR, "alpha_", "best_score_", "cv_results_"),
         ),
+        (linear_model.RidgeCV, {"store_cv_results": True}, y[:, None], (*LINEAR, "cv_results_")),
         (linear_model.Lasso, {"alpha": 0.1, **TIGHT}, Y, LINEAR),
         (linear_model.ElasticNet, {"alpha": 0.1, "positive": True, "tol": 1e-14}, y, LINEAR),
         (
@@ -45,11 +46,12 @@ SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_suppor
             y,
             (*LINEAR, "alphas_", "mse_path_"),
         ),
-        (
+        pytest.param(
             linear_model.ElasticNetCV,
             {"l1_ratio": [0.3, 1], "alphas": 5, "cv": 2, "tol": 1e-14},
             y,
             (*LINEAR, "alphas_", "mse_path_", "alpha_", "l1_ratio_"),
+            marks=pytest.mark.thorough,
         ),
         (kernel_ridge.KernelRidge, {"kernel": 2 * Matern()}, y, ("dual_coef_",)),
         (kernel_ridge.KernelRidge, {}, y, ("dual_coef_", "X_fit_")),

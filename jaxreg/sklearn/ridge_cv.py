@@ -133,7 +133,8 @@ class RidgeCV(FlatTarget):
         else:
             self.alpha_, self.best_score_ = choose(results, y)
         if self.store_cv_results:
-            self.cv_results_ = np.moveaxis(results, 0, -1)
+            by_target = results[..., None] if self._one_column else results
+            self.cv_results_ = np.moveaxis(by_target, 0, -1)
         return Ridge(self.alpha_, fit_intercept=self.fit_intercept)._fit(X, y, w)
 
     def _choose(
