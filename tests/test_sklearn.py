@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose
 from sklearn import kernel_ridge, linear_model, svm
 from sklearn.gaussian_process.kernels import Matern
@@ -16,6 +17,10 @@ X, y, w = table(n=60)
 Y, QUERY = np.c_[y, X[:, 3] - y], table(1)[0]
 TIGHT, LINEAR = {"tol": 1e-12}, ("coef_", "intercept_")
 SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_support_")
+IS_1_6 = sklearn.__version__.startswith("1.6.")
+FIVE_ALPHAS = {"n_alphas" if IS_1_6 else "alphas": 5}
+RESPELT = {"store_cv_values", "store_cv_results", "alphas", "n_alphas"} if IS_1_6 else set()
+"""Arguments whose defaults later versions of scikit-learn write otherwise."""
 
 
 @pytest.mark.parametrize(
@@ -42,13 +47,13 @@ SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_suppor
         (linear_model.ElasticNet, {"alpha": 0.1, "positive": True, "tol": 1e-14}, y, LINEAR),
         (
             linear_model.LassoCV,
-            {"alphas": 5, "cv": 2, **TIGHT},
+            {**FIVE_ALPHAS, "cv": 2, **TIGHT},
             y,
             (*LINEAR, "alphas_", "mse_path_"),
         ),
         pytest.param(
             linear_model.ElasticNetCV,
-            {"l1_ratio": [0.3, 1], "alphas": 5, "cv": 2, "tol": 1e-14},
+            {"l1_ratio": [0.3, 1], **FIVE_ALPHAS, "cv": 2, "tol": 1e-14},
             y,
             (*LINEAR, "alphas_", "mse_path_", "alpha_", "l1_ratio_"),
             marks=pytest.mark.thorough,
@@ -63,7 +68,8 @@ SUPPORT = ("support_", "support_vectors_", "dual_coef_", "intercept_", "n_suppor
 )
 def test_same_results(peer, settings, target, attributes):
     ours_class = getattr(ours, peer.__name__)
-    assert peer().get_params().items() <= ours_class().get_params().items()
+    defaults = {name: value for name, value in peer().get_params().items() if name not in RESPELT}
+    assert defaults.items() <= ours_class().get_params().items()
     got, wanted = (cls(**settings).fit(X, target, w) for cls in (ours_class, peer))
     assert type(got.predict(QUERY)) is np.ndarray
     assert_allclose(got.predict(QUERY), wanted.predict(QUERY), atol=1e-5)
