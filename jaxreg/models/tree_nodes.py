@@ -29,7 +29,7 @@ def depth_first(
     left, right = (_padded(np.asarray(side), -1) for side in (fitted.left, fitted.right))
     found = jax.device_get(nodes.statistics(left, right, *rows))
     room = len(fitted.left)
-    used = found.count[:room] > 0
+    used = found.rows[:room] > 0
     order = np.argsort(np.where(used, found.place[:room], room), stable=True)
     fields = {name: getattr(fitted, name)[order] for name in fitted._by_node}
     for side in ("left", "right"):
@@ -59,5 +59,5 @@ def partial_dependence(
     columns = matches.any(axis=1), matches.argmax(axis=1), fitted.threshold, weight
     forks = nodes.Forks(*(used(column, 0) for column in columns))
     tree = used(fitted.left, -1), used(fitted.right, -1), used(fitted.value, 0)
-    points = jax.device_put(np.asarray(points, weight.dtype))
-    return np.array(nodes.partial_dependence(*tree, forks, points))
+    grid = jax.device_put(np.asarray(points, weight.dtype))
+    return np.array(nodes.partial_dependence(*tree, forks, grid))

@@ -1,5 +1,7 @@
 """Each row's leave-one-out error under ridge regression, for a choice of alpha by any score."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 
@@ -16,7 +18,7 @@ def left_out_errors(model: RidgeCV, X: Input, Y: Input, w: Input) -> Float[np.nd
     checks.explain(given)
     _require_memory(given.X)
     data = padding.training_rows(given, shapes.FEW_PASSES)
-    alphas = np.atleast_1d(model.alphas).astype(data.X.dtype)
+    alphas: Any = np.atleast_1d(model.alphas).astype(data.X.dtype)
     weighted = np.asarray(ridge_errors(data.X, data.y, data.w, alphas, model.fit_intercept))
     w = np.asarray(given.w)
     errors = weighted[:, : len(w)] / np.sqrt(np.where(w > 0, w, 1))[:, None]

@@ -21,7 +21,7 @@ from jaxreg.core.hyper import replace
 from jaxreg.runtime import keys, memory
 
 T = TypeVar("T")
-_DTYPES = [np.float64, np.float32]
+_DTYPES: list[type] = [np.float64, np.float32]
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
@@ -223,7 +223,7 @@ class Estimator(RegressorMixin, BaseEstimator):
 
 def _nested_settings(parts: dict[str, Any]) -> dict[str, Any]:
     """The settings, at any depth, of those values that are jaxreg's modules."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, part in parts.items():
         if isinstance(part, eqx.Module):
             own = {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}

@@ -47,7 +47,7 @@ def _with_unseen_gaps_to_more_rows(
     """In a column that had no NaN, scikit-learn sends one left only if more rows went left."""
     unseen = ~np.isnan(X).any(axis=0)[fitted.feature]
     more_left = np.take(rows, fitted.left, mode="clip") > np.take(rows, fitted.right, mode="clip")
-    missing_left = np.where(unseen, more_left, fitted.missing_left)
+    missing_left: Any = np.where(unseen, more_left, fitted.missing_left)
     return dataclasses.replace(fitted, missing_left=missing_left)
 
 
@@ -173,7 +173,7 @@ class DecisionTreeRegressor(TreeEstimator):
             **{name: getattr(fitted, name)[back] for name in fitted._by_feature},
         )
         fitted, statistics = tree_nodes.depth_first(fitted, X, y, w)
-        fitted = _with_unseen_gaps_to_more_rows(fitted, statistics.count, X)
+        fitted = _with_unseen_gaps_to_more_rows(fitted, np.asarray(statistics.rows), X)
         self.tree_ = NodeTable(fitted, statistics)
         return fitted
 

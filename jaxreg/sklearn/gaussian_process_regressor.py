@@ -106,7 +106,8 @@ class GaussianProcessRegressor(Estimator):
         if self.normalize_y:
             mean = columns.mean(axis=0)
             spread = np.where(np.ptp(columns, axis=0) > 0, columns.std(axis=0), 1)
-            y = ((columns - mean) / spread).reshape(y.shape)
+            columns = (columns - mean) / spread
+        shape, y = y.shape, _flat(columns)
         if self.optimizer is not None and len(kernel.bounds):
             kernel.theta = self._tuned(kernel, TiedProcess(tied(kernel, X.shape[1]), noise, X, y))
             kernel._check_bounds_params()
@@ -114,7 +115,7 @@ class GaussianProcessRegressor(Estimator):
         signal, white = translated(kernel, X.shape[1])
         total = noise if white is None else noise + np.asarray(white.diag(X))
         fitted = GaussianProcess(signal, total if np.ptp(total) else total[0]).fit(X, y)
-        self.kernel_, self.y_train_ = kernel, y
+        self.kernel_, self.y_train_ = kernel, y.reshape(shape)
         self._noise, self._y_train_mean, self._y_train_std = noise, mean, spread
         return fitted
 
@@ -147,7 +148,7 @@ class GaussianProcessRegressor(Estimator):
     def _publish(self, fitted: GaussianProcessFit, X: np.ndarray) -> None:
         self.X_train_ = X.copy() if self.copy_X_train else X
         self.log_marginal_likelihood_value_ = np.float64(fitted.log_evidence)
-        self.alpha_, self.L_ = fitted.coef, fitted.factor
+        self.alpha_, self.L_ = fitted.coef.reshape(self.y_train_.shape), fitted.factor
 
     def log_marginal_likelihood(
         self, theta: ArrayLike | None = None, eval_gradient: bool = False, clone_kernel: bool = True

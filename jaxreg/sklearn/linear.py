@@ -49,7 +49,8 @@ class LinearEstimator(Estimator):
         centred = y - np.average(y, axis=0, weights=w) * vars(self)["fit_intercept"]
         null_objective = np.average(centred**2, axis=0, weights=w) / 2
         steps = int(fitted.info.n_iter)
-        iterations = max(steps // STEPS_AN_ITERATION, min(steps, 1))
+        least = min(steps, 1) if vars(self).get("warm_start") else 1
+        iterations = max(steps // STEPS_AN_ITERATION, least)
         return float(fitted.info.optimality) * null_objective, iterations
 
     def _warm_coefficients(self, n_targets: int, n_features: int) -> np.ndarray | None:
@@ -130,7 +131,7 @@ class LinearRegression(LinearEstimator):
 
     def _publish(self, fitted: LinearFit, X: np.ndarray) -> None:
         super()._publish(fitted, X)
-        vars(self).pop("rank_", None)
+        self.__dict__.pop("rank_", None)
         if isinstance(fitted, LeastSquaresFit):
             self.rank_ = int(fitted.rank)
 

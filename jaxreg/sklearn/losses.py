@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,7 +48,9 @@ class LinearModel(_Composite):
 
     def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.LinearModel:
         loss = losses.Squared() if self.loss is None else self.loss
-        return jaxreg.LinearModel(**self.get_params(deep=False) | {"loss": loss})
+        settings = self.get_params(deep=False)
+        settings["loss"] = loss
+        return jaxreg.LinearModel(**settings)
 
 
 @estimator
@@ -179,7 +182,8 @@ class GroupLasso(_Composite):
     tol: float = 1e-4
 
     def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.LinearModel:
-        penalty = penalties.SparseGroupLasso(self.groups, self.alpha, self.weights, self.l1_ratio)
+        groups: Any = self.groups
+        penalty = penalties.SparseGroupLasso(groups, self.alpha, self.weights, self.l1_ratio)
         return jaxreg.LinearModel(
             penalty=penalty, fit_intercept=self.fit_intercept, tol=self.tol, max_iter=self.max_iter
         )

@@ -20,7 +20,7 @@ class NodeTable:
 
     def __init__(self, fitted: RegressionTreeFit, statistics: Statistics) -> None:
         self._fitted, self._depth = fitted, statistics.depth
-        self.node_count = self.capacity = count = len(statistics.count)
+        self.node_count = self.capacity = count = len(statistics.rows)
         self.children_left = np.array(fitted.left[:count], np.intp)
         self.children_right = np.array(fitted.right[:count], np.intp)
         is_split = self.children_left >= 0
@@ -32,10 +32,10 @@ class NodeTable:
         self.feature = np.where(is_split, fitted.feature[:count], _UNDEFINED).astype(np.intp)
         self.threshold = np.where(is_split, fitted.threshold[:count], _UNDEFINED)
         self.missing_go_to_left = (is_split & fitted.missing_left[:count]).astype(np.uint8)
-        self.value = statistics.mean[:, None, None]
+        self.value = np.asarray(statistics.mean)[:, None, None]
         self.impurity = statistics.error / statistics.weight
-        self.n_node_samples = statistics.count.astype(np.intp)
-        self.weighted_n_node_samples = statistics.weight
+        self.n_node_samples = statistics.rows.astype(np.intp)
+        self.weighted_n_node_samples = np.asarray(statistics.weight)
 
     def apply(self, X: Input) -> np.ndarray:
         """The leaf that each row reaches."""
@@ -51,7 +51,7 @@ class NodeTable:
     def decision_path(self, X: Input) -> Any:
         """A sparse matrix, with a 1 for each row and each node that it passes."""
         paths = {0: [0]}
-        for node in np.flatnonzero(self.children_left >= 0):
+        for node in np.flatnonzero(self.children_left >= 0).tolist():
             for child in (self.children_left[node], self.children_right[node]):
                 paths[child] = [*paths[node], child]
         indicators = MultiLabelBinarizer(classes=range(self.node_count), sparse_output=True)

@@ -69,7 +69,7 @@ class RidgeCV(FlatTarget):
                 routing.
         """
         routed = routing.routed(self, sample_weight, params)
-        vars(self).pop("cv_results_", None)
+        self.__dict__.pop("cv_results_", None)
 
         def fit(X: np.ndarray, y: np.ndarray, w: np.ndarray) -> LinearFit:
             weights = {} if sample_weight is None else {"sample_weight": w}

@@ -30,7 +30,7 @@ class _SupportVectors(KernelEstimator):
     _takes_functions = True
 
     def _matrix(self, X: np.ndarray, Z: np.ndarray) -> np.ndarray:
-        return self.kernel(X, Z)  # type: ignore[operator, return-value]
+        return self.kernel(X, Z)  # type: ignore[operator, return-value, arg-type]
 
     def _settings(self, X: np.ndarray, w: np.ndarray) -> dict[str, Any]:
         max_iter = None if self.max_iter == -1 else self.max_iter

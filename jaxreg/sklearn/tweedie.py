@@ -43,8 +43,8 @@ class _PowerVariance(LinearEstimator):
 
     def _build(self, X: np.ndarray, w: np.ndarray) -> glm.GLM:
         return glm.GLM(
-            self._family(),
-            self._link(),
+            self._family(),  # type: ignore[arg-type]
+            self._link(),  # type: ignore[arg-type]
             alpha=self.alpha,
             fit_intercept=self.fit_intercept,
             tol=self.tol,

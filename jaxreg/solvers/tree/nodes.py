@@ -21,7 +21,7 @@ from jaxreg.solvers.tree.cart import leaf_means
 
 
 class Statistics(NamedTuple):
-    count: Int[Array, " nodes"]
+    rows: Int[Array, " nodes"]
     weight: Float[Array, " nodes"]
     mean: Float[Array, " nodes"]
     error: Float[Array, " nodes"]
