@@ -46,10 +46,10 @@ _TILE_ENTRIES_A_CELL = 32
 
 
 class Lottery(NamedTuple):
-    """Each node tries `count` features, drawn at random."""
+    """Each node tries `n_features` features, drawn at random."""
 
     key: PRNGKeyArray
-    count: Int[Array, ""]
+    n_features: Int[Array, ""]
 
     def drawn(self, table: Table, batch: Batch) -> Bool[Array, "slots d"]:
         """The features of each node. Those that are constant in the whole table come last."""
@@ -60,7 +60,7 @@ class Lottery(NamedTuple):
             # Rows of weight 0 come first, so a place that is counted from the end ignores them.
             key = jax.random.fold_in(jax.random.fold_in(self.key, n - start), n - stop)
             tickets = jnp.where(varies, jax.random.uniform(key, (d,), jnp.float32), 1)
-            return tickets <= jnp.sort(tickets)[jnp.minimum(self.count, d) - 1]
+            return tickets <= jnp.sort(tickets)[jnp.minimum(self.n_features, d) - 1]
 
         return jax.vmap(of_node)(batch.start, batch.stop)
 
