@@ -33,6 +33,7 @@ from jaxreg.runtime.linalg import matmul
 from jaxreg.runtime.tracing import is_traced
 from jaxreg.solvers import glm
 from jaxreg.solvers.driver import step_limit
+from jaxreg.solvers.glm.problem import Point
 
 
 class SeparationError(FitError):
@@ -150,6 +151,12 @@ class GLM(Model[GLMFit]):
         return _fit(self, data, key, offset=None, clusters=None, uncast=self)
 
 
+def fit_from(model: GLM, start: tuple[Array, Array], X: Input, y: Input, w: Input) -> GLMFit:
+    """`model.fit(X, y, w)`, with the solver started at these coefficients and this intercept."""
+    fit = functools.partial(_fit, offset=None, clusters=None, uncast=model, start=Point(*start))
+    return model._checked_fit(fit, X, y, w, None)
+
+
 class _Route(NamedTuple):
     """What is known of a fit before it runs. The last three are as in `glm.Problem`."""
 
@@ -195,7 +202,14 @@ def _require_memory(X: Matrix, wide: bool) -> None:
 
 
 def _fit(
-    model: GLM, data: Data, key: PRNGKeyArray, *, offset: Input, clusters: Input, uncast: GLM
+    model: GLM,
+    data: Data,
+    key: PRNGKeyArray,
+    *,
+    offset: Input,
+    clusters: Input,
+    uncast: GLM,
+    start: Point | None = None,
 ) -> GLMFit:
     """`uncast` is the model as the user built it, whose values are known even under `jit`."""
     route = _route(uncast, data.X)
@@ -206,7 +220,7 @@ def _fit(
     assumed = assumptions(weight_type, model.cov_type, clusters, data)
     problem, accepted, sound = _pose(model, data, offset, route)
     refuse_targets(model.family, data.y, accepted)
-    problem = dataclasses.replace(problem, X=data.X)
+    problem = dataclasses.replace(problem, X=data.X, start=start)
     verdict = None
     if model.fit_overdispersion:
         problem, verdict = overdispersion.estimated(problem, assumed)

@@ -1,5 +1,6 @@
 """A linear model with any loss and any penalty."""
 
+import functools
 from collections.abc import Iterable
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxreg.core.base import Model
-from jaxreg.core.checks import SPARSE_STORES, Data, Stores
+from jaxreg.core.checks import SPARSE_STORES, Data, Input, Stores
 from jaxreg.core.hyper import flag, option, tolerance
 from jaxreg.design import resident
 from jaxreg.losses import Huber, Loss, PiecewiseLinear, Squared
@@ -135,7 +136,9 @@ class LinearModel(Model[LinearModelFit]):
         work = f"LinearModel on {n:,} x {d:,}"
         memory.require(entries * data.y.dtype.itemsize, work, "Use fewer features.", data.y.dtype)
 
-    def _fit(self, data: Data, key: PRNGKeyArray) -> LinearModelFit:
+    def _fit(
+        self, data: Data, key: PRNGKeyArray, start: tuple[Array, Array] | None = None
+    ) -> LinearModelFit:
         dtype, penalty = data.y.dtype, self._penalty
         penalty._check(data.X.shape[1])
         self._require_memory(data)
@@ -150,6 +153,14 @@ class LinearModel(Model[LinearModelFit]):
             max_iter=step_limit(self.max_iter),
             fit_intercept=self.fit_intercept,
             fit_scale=self.fit_scale,
+            start=start,
         )
         coef, intercept, scale, info = (piecewise if self._is_piecewise else smooth).solve(problem)
         return LinearModelFit(coef, intercept, scale, not penalty.convex, info=info)
+
+
+def fit_from(
+    model: LinearModel, start: tuple[Array, Array], X: Input, y: Input, w: Input
+) -> LinearModelFit:
+    """`model.fit(X, y, w)`, with the solver started at these coefficients and this intercept."""
+    return model._checked_fit(functools.partial(LinearModel._fit, start=start), X, y, w, None)

@@ -8,6 +8,7 @@ import dataclasses
 from dataclasses import field
 from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.metadata_routing import UNUSED
@@ -55,7 +56,7 @@ class LinearEstimator(Estimator):
 
     def _warm_coefficients(self, n_targets: int, n_features: int) -> np.ndarray | None:
         """With `warm_start`, the last fit's coefficients, with a row for each target."""
-        if not (vars(self)["warm_start"] and "coef_" in vars(self)):
+        if not (vars(self).get("warm_start") and "coef_" in vars(self)):
             return None
         coef = np.atleast_2d(self.coef_)
         if coef.shape != (n_targets, n_features):
@@ -64,6 +65,17 @@ class LinearEstimator(Estimator):
                 f"but there are {n_targets} target(s) and {n_features} features."
             )
         return coef
+
+    def _warm_start(self, X: np.ndarray, y: np.ndarray) -> tuple[jax.Array, jax.Array] | None:
+        """With `warm_start`, the last fit's coefficients and intercept, as a solver takes them."""
+        coef = self._warm_coefficients(y.size // len(y), X.shape[1])
+        if coef is None:
+            return None
+        intercept = np.broadcast_to(np.squeeze(self.intercept_), y.shape[1:])
+        start = coef.T.reshape(-1, *y.shape[1:]), intercept * vars(self)["fit_intercept"]
+        if not all(np.isfinite(part).all() for part in start):
+            raise ValueError("warm_start=True needs a finite coef_ and intercept_.")
+        return jax.device_put(tuple(np.asarray(part, X.dtype) for part in start))
 
     @staticmethod
     def _per_unit_weight(alpha: float, w: np.ndarray) -> penalties.L2:

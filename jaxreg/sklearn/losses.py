@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 import jaxreg
 from jaxreg import losses, penalties
-from jaxreg.models.linear_model import LinearModelFit
+from jaxreg.models.linear_model import LinearModelFit, fit_from
 from jaxreg.sklearn.base import estimator
 from jaxreg.sklearn.linear import LinearEstimator
 
@@ -19,9 +19,17 @@ class _Composite(LinearEstimator):
 
     _many_targets, _sparse = False, True
 
+    def _build(self, X: np.ndarray, w: np.ndarray) -> jaxreg.LinearModel:
+        raise NotImplementedError
+
+    def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> LinearModelFit:
+        if start := self._warm_start(X, y):
+            return fit_from(self._build(X, w), start, X, y, w)
+        return super()._fit(X, y, w)
+
     def _publish(self, fitted: LinearModelFit, X: np.ndarray) -> None:
         super()._publish(fitted, X)
-        self.n_iter_ = max(int(fitted.info.n_iter), 1)
+        self.n_iter_ = max(int(fitted.info.n_iter), 0 if vars(self).get("warm_start") else 1)
 
 
 @estimator
@@ -64,7 +72,7 @@ class HuberRegressor(_Composite):
         epsilon: The residual, in units of σ, beyond which a row is an outlier. At least 1.
         max_iter: The most Newton steps.
         alpha: The strength of the penalty.
-        warm_start: Has no effect.
+        warm_start: Whether to start from the last fit, if there is one.
         fit_intercept: Whether to fit an intercept, or to hold it at 0.
         tol: As for `jaxreg.LinearModel`.
 
@@ -133,7 +141,7 @@ class MultiTaskLasso(_Composite):
         copy_X: Has no effect.
         max_iter: The most rounds, each on one working set of features.
         tol: As for `jaxreg.LinearModel`.
-        warm_start: Has no effect.
+        warm_start: Whether to start from the last fit, if there is one.
         random_state: Has no effect.
         selection: Has no effect.
     """

@@ -52,6 +52,11 @@ class _PowerVariance(LinearEstimator):
             inference=False,
         )
 
+    def _fit(self, X: np.ndarray, y: np.ndarray, w: np.ndarray) -> glm.GLMFit:
+        if start := self._warm_start(X, y):
+            return glm.fit_from(self._build(X, w), start, X, y, w)
+        return super()._fit(X, y, w)
+
     def _publish(self, fitted: glm.GLMFit, X: np.ndarray) -> None:
         super()._publish(fitted, X)
         self.n_iter_ = max(int(fitted.info.n_iter), 1)
@@ -83,7 +88,7 @@ class PoissonRegressor(_PowerVariance):
         solver: Has no effect: the fit takes Newton steps.
         max_iter: The most Newton steps.
         tol: The Newton step at which to stop, in units of the noise of one row.
-        warm_start: Has no effect: each fit starts from its targets.
+        warm_start: Whether to start from the last fit, if it explains y better than its mean.
         verbose: Has no effect. `jaxreg.monitor` reports progress.
     """
 
@@ -100,7 +105,7 @@ class GammaRegressor(_PowerVariance):
         solver: Has no effect: the fit takes Newton steps.
         max_iter: The most Newton steps.
         tol: The Newton step at which to stop, in units of the noise of one row.
-        warm_start: Has no effect: each fit starts from its targets.
+        warm_start: Whether to start from the last fit, if it explains y better than its mean.
         verbose: Has no effect. `jaxreg.monitor` reports progress.
     """
 
@@ -117,7 +122,7 @@ class TweedieRegressor(_PowerVariance):
         solver: Has no effect: the fit takes Newton steps.
         max_iter: The most Newton steps.
         tol: The Newton step at which to stop, in units of the noise of one row.
-        warm_start: Has no effect: each fit starts from its targets.
+        warm_start: Whether to start from the last fit, if it explains y better than its mean.
         verbose: Has no effect. `jaxreg.monitor` reports progress.
         power: 0 for the normal family, or at least 1. Below 2, a target may be exactly 0.
         link: "identity", "log", or "auto", which is the identity for power 0 and otherwise the log.

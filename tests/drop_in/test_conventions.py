@@ -103,6 +103,27 @@ def test_a_warm_start_goes_on_from_the_last_fit():
         warm.fit(X[:, :4], y)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        (ours.PoissonRegressor, np.exp(y)),
+        (ours.HuberRegressor, y),
+        (ours.MultiTaskLasso, np.c_[y, X[:, 1] - y]),
+    ],
+    ids=["glm", "huber", "multi-task"],
+)
+def test_a_warm_start_saves_steps_and_ends_at_the_same_fit(kind, targets):
+    shifted = X + 3
+    cold = kind(alpha=0.05, tol=1e-9).fit(shifted, targets)
+    warm = clone(cold).set_params(warm_start=True).fit(shifted, targets).fit(shifted, targets)
+    assert warm.fitted_.info.n_iter <= 1 and warm.fitted_.info.n_iter < cold.fitted_.info.n_iter
+    for factor in (0.9, -300):
+        warm.coef_ = factor * cold.coef_
+        warm.fit(shifted, targets)
+        assert_allclose(warm.predict(shifted), cold.predict(shifted), atol=1e-6)
+
+
 def test_either_library_s_filter_catches_an_unfinished_fit():
     for category in (ConvergenceWarning, jaxreg.ConvergenceWarning):
         with warnings.catch_warnings():

@@ -69,8 +69,8 @@ class State(driver.State):
 def start(p: Problem) -> tuple[Context, State]:
     """The context, and the state before the first step."""
     first = prepare(p)
-    zero = jnp.zeros_like(first.level)
-    point = Point(jnp.zeros_like(first.centre), first.level)
+    point = first.point
+    zero = jnp.zeros_like(point.level)
     policy = reuse.Policy(sampling=~first.exact, staleness=zero, forced=first.exact)
     return first.context, State(
         FitInfo.of(Status.RUNNING, 0, zero + 1),

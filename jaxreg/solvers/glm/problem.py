@@ -58,6 +58,8 @@ class Problem(eqx.Module):
     """Whether to work on the rows, and never form a d x d matrix."""
     exact_hessian: bool = eqx.field(static=True)
     """Whether the last Hessian must be exact, as standard errors need."""
+    start: "Point | None" = None
+    """An earlier fit to go on from, about the centre 0."""
 
     @property
     def share(self) -> Float[Array, " n"]:

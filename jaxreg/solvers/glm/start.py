@@ -13,11 +13,12 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxreg.design import weighted_mean, weighted_variance
 from jaxreg.runtime import program
+from jaxreg.runtime.linalg import matmul
 from jaxreg.runtime.rehearsal import usually
 from jaxreg.runtime.tracing import is_traced
 from jaxreg.solvers.glm import reuse
 from jaxreg.solvers.glm.hessian import Hessian, NullSpace
-from jaxreg.solvers.glm.problem import Problem, Terms, terms_at
+from jaxreg.solvers.glm.problem import Point, Problem, Terms, linear_part, terms_at
 from jaxreg.solvers.glm.whitening import Whitening, judge_rank
 
 
@@ -47,11 +48,11 @@ class Context(NamedTuple):
 
 
 class Start(NamedTuple):
-    """The fit starts with no coefficients, and with this `level` at this `centre`."""
+    """The fit starts at this `point` about this `centre`."""
 
     context: Context
     centre: Float[Array, " d"]
-    level: Float[Array, ""]
+    point: Point
     hessian: Hessian | None
     exact: Bool[Array, ""]
     """Whether that Hessian uses every row."""
@@ -69,7 +70,30 @@ def _starting_eta(p: Problem) -> tuple[Array, Array, Array]:
     # A start near the targets saves steps, but only a flat one is sure to lead to valid means.
     near = p.link.predictor((p.y + mean) / 2)
     unbounded = jnp.isinf(p.link.predictor(low)) & jnp.isinf(p.link.predictor(high))
-    return jnp.where(unbounded & jnp.isfinite(near) & (p.w > 0), near, flat), unit, unbounded
+    eta = jnp.where(unbounded & jnp.isfinite(near) & (p.w > 0), near, flat)
+    if p.start is not None:
+        earlier, is_valid = _earlier_eta(p, p.start)
+        eta = jnp.where(is_valid & (p.w > 0), earlier, eta)
+    return eta, unit, unbounded
+
+
+def _earlier_eta(p: Problem, earlier: Point) -> tuple[Array, Bool[Array, ""]]:
+    """An earlier fit's eta, and whether it is a better start than a flat one."""
+    eta = linear_part(p.X, jnp.zeros_like(p.l1), earlier) + p.offset
+    flat = jnp.full_like(eta, p.link.predictor(weighted_mean(p.y, p.w)))
+    at_earlier, at_flat = (jnp.sum(p.share * terms_at(p, at).deviance) for at in (eta, flat))
+    return eta, at_earlier <= at_flat
+
+
+def _warmed(p: Problem, cold: Start) -> Start:
+    """The start at `p.start`, if there is one that is valid."""
+    if p.start is None:
+        return cold
+    is_valid = _earlier_eta(p, p.start)[1]
+    warm = Point(p.start.coef, p.start.level + matmul(cold.centre, p.start.coef))
+    context = cold.context._replace(shift=jnp.where(is_valid, 0, cold.context.shift))
+    point = jax.tree.map(lambda a, b: jnp.where(is_valid, a, b), warm, cold.point)
+    return cold._replace(context=context, point=point)
 
 
 def prepare(p: Problem) -> Start:
@@ -82,13 +106,14 @@ def prepare(p: Problem) -> Start:
         centre = weighted_mean(few.X, few.w)
         level = weighted_mean(eta - p.offset, p.w)
     shift = jnp.where(p.w > 0, eta - p.offset - level, 0)
+    point = Point(jnp.zeros_like(centre), level)
     perfect_eta = p.link.predictor(p.y)
     escapes = jnp.isinf(perfect_eta) & (p.w > 0)
     escape = jnp.where(escapes, jnp.sign(perfect_eta), 0).astype(jnp.int8)
     if p.wide:
         norm = jnp.sqrt(weighted_variance(p.X, p.w, centre))
         context = Context(shift=shift, escape=escape, norm=norm, unit=unit, unbounded=unbounded)
-        return Start(context, centre, level, hessian=None, exact=jnp.bool_(True))
+        return _warmed(p, Start(context, centre, point, hessian=None, exact=jnp.bool_(True)))
 
     H, null, exact = reuse.first_hessian(p, p.share * terms_at(p, eta).expected, centre, sample)
     context = Context(
@@ -101,7 +126,7 @@ def prepare(p: Problem) -> Start:
         sample=sample,
         suspect=p.smooth & (null.delicate | jnp.any(null.basis != 0)),
     )
-    return Start(context, H.centre, level, hessian=H, exact=exact)
+    return _warmed(p, Start(context, H.centre, point, hessian=H, exact=exact))
 
 
 def whitened(p: Problem, context: Context, H: Hessian | None) -> Context:

@@ -31,7 +31,7 @@ from jaxreg.design import (
 from jaxreg.losses import Squared
 from jaxreg.runtime import program
 from jaxreg.runtime.device import profile
-from jaxreg.runtime.linalg import eps_of, per_row, safe_divide
+from jaxreg.runtime.linalg import eps_of, matmul, per_row, safe_divide
 from jaxreg.runtime.tracing import when
 from jaxreg.solvers import driver
 from jaxreg.solvers.linear.composite import descent, proximal_point, quadratic
@@ -167,7 +167,7 @@ def _support(coef: Coef) -> Bool[Array, " d"]:
 
 @program
 def start(p: Problem) -> tuple[Frame, State]:
-    """The frame, and the state at the allowed coefficients that are nearest to 0."""
+    """The frame, and the state at `p.start` or at the allowed coefficients nearest to 0."""
     moments = column_moments(p.X, p.w, centred=p.fit_intercept)
     if type(p.loss) is Squared:
         origin, spread = weighted_mean(p.y, p.w), jnp.sqrt(weighted_variance(p.y, p.w))
@@ -192,6 +192,11 @@ def start(p: Problem) -> tuple[Frame, State]:
     # A constant target beside others takes their unit.
     pull = jnp.where(pull > 0, pull, jnp.where(jnp.max(pull) > 0, jnp.max(pull), 1))
     frame = dataclasses.replace(frame, pull=pull)
+    if p.start is not None:
+        coef, intercept = p.start
+        level = intercept + matmul(moments.centre, coef) - origin
+        fit = Centred(p.X, moments.centre, moments.near_zero).times(coef)
+        point = _evaluate(p, frame, coef, level, fit)
     state = _judge(p, frame, point, jnp.int32(0))
     overflowed = ~jnp.isfinite(jnp.sum(moments.variance) + jnp.sum(pull))
     return frame, dataclasses.replace(state, info=state.info.mark(Status.NOT_FINITE, overflowed))

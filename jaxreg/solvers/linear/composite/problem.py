@@ -33,6 +33,8 @@ class Problem(eqx.Module):
     max_iter: Int[Array, ""]
     fit_intercept: bool = eqx.field(static=True)
     fit_scale: bool = eqx.field(static=True)
+    start: tuple[Coef, PerTarget] | None = None
+    """For a smooth loss, the coefficients and the intercept of an earlier fit to go on from."""
 
 
 class Result(NamedTuple):
