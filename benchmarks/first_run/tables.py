@@ -30,7 +30,7 @@ def _compare(runs: Runs) -> str:
     ]
     text = table(["`jaxreg compare auto-mpg`", *runs, *["speed-up"] * len(earlier)], rows)
     for run in earlier:
-        change = max(abs(rmse / run["rmse"][name] - 1) for name, rmse in now["rmse"].items())
+        change = max(abs(now["rmse"][name] / rmse - 1) for name, rmse in run["rmse"].items())
         text += f"\n\nNo model's RMSE differs between the two by more than {change:.0e} of itself."
     return text
 
