@@ -229,6 +229,16 @@ def test_a_step_is_exact_in_any_units(model):
     assert_array_equal(model.predict(tiny[0]), tiny[1])
 
 
+def test_fractional_weights_let_a_light_row_have_a_leaf_of_its_own():
+    """Such a row counts as 1, the least leaf, but as a difference of sums it can round to less."""
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        X, y, w = filled(np.arange(8.0), np.arange(8) == 7)
+        w[:8] = *rng.uniform(15 / 7, 16 / 7, 7), 0.5  # the last row carries the sum past 16
+        tree = RegressionTree(max_depth=1).fit(X, y, w)
+        assert_allclose(tree.predict(X[:8]), y[:8], atol=1e-12)
+
+
 @BOTH
 def test_units_offsets_and_the_scale_of_small_weights_change_nothing(Tree):
     (X, y), query = mixed(), mixed(1)[0]

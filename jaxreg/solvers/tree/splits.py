@@ -198,8 +198,10 @@ def _gains(
         left, right = jnp.moveaxis(left, -1, 0), jnp.moveaxis(whole - left, -1, 0)
         sides = Sides(left, right, strip * STRIP // layout.per_node, chunk_of(layout.column))
         allowed = (cell < last) & chunk_of(running.occupied)
+        # Weights make counts fractional, and a side is a difference of their rounded sums.
+        rounding = jnp.minimum(16 * eps_of(whole) * whole[..., COUNT], 0.25)
         for side in (left, right):
-            allowed &= (side[WEIGHT] > 0) & (side[COUNT] >= min_leaf)
+            allowed &= (side[WEIGHT] > 0) & (side[COUNT] >= min_leaf - rounding)
         for k, criterion in enumerate(criteria):
             gain = jnp.where(allowed, criterion(sides), -jnp.inf)[None]
             corner = jnp.int32(k), i * strips, jnp.int32(0)
