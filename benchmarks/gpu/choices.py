@@ -11,6 +11,7 @@ from benchmarks.cases import kernel
 from benchmarks.data import friedman
 from benchmarks.gpu import refinement
 from benchmarks.spec import Case, all_cases
+from jaxreg.runtime.compiler import FUSION_AUTOTUNER
 from jaxreg.runtime.profiles import CPU
 
 
@@ -83,6 +84,10 @@ RACES = {
             Contender("loops in command buffers", flag=f"{_BUFFERS}+WHILE,+CONDITIONAL"),
             Contender("no command buffers", flag=_BUFFERS),
         ),
+    ),
+    "race-autotuner": Race(
+        (_product(3), _product(28)),
+        (Contender("the fusion autotuner", flag=f"--{FUSION_AUTOTUNER}=true"),),
     ),
     "race-tiles": Race(
         (_product(10), _product(28)), _values("tile_entries", 1 << 22, 1 << 24, 1 << 28)

@@ -18,7 +18,7 @@ import jaxreg
 from jaxreg.kernels import RBF, Kernel
 from jaxreg.models import posterior
 from jaxreg.models.posterior import centre
-from jaxreg.runtime import executables, identity, lapack, loaded, program, store
+from jaxreg.runtime import compiler, executables, identity, lapack, loaded, program, store
 from jaxreg.runtime.rehearsal import rehearse
 from tests.support import compilations, table
 
@@ -125,6 +125,14 @@ def test_another_version_or_compiler_flag_shares_no_entry(folder, restart, monke
         restart()
         mean()
         assert len(store.entries()) == 2 * count  # the call's, and its code's
+
+
+def test_a_gpus_fusion_autotuner_is_off_unless_the_user_chose_or_xla_lacks_it(monkeypatch):
+    assert compiler.options("", "gpu", iterates=True) == {compiler.FUSION_AUTOTUNER: False}
+    monkeypatch.setenv("XLA_FLAGS", f"--{compiler.FUSION_AUTOTUNER}=true")
+    assert compiler.options("", "gpu", iterates=True) == {}
+    monkeypatch.setattr(compiler, "FUSION_AUTOTUNER", "xla_gpu_no_such_option")
+    assert compiler.options("", "gpu", iterates=True) == {}
 
 
 def test_another_kind_of_device_has_other_keys():
