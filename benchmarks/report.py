@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import markdown
+from benchmarks import markdown, picture
 from benchmarks.drop_in.tables import tables as drop_in
 from benchmarks.first_run.tables import tables as first_run
 from benchmarks.real import report as real
@@ -14,6 +14,7 @@ from benchmarks.real import report as real
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 README = PAGE.parents[1] / "README.md"
+PICTURE = PAGE.with_name("gpu.png")
 Result = dict[str, Any]
 
 
@@ -115,16 +116,22 @@ def growth(results: list[Result]) -> str:
 
 
 def publish() -> None:
-    """Rewrite the tables of docs/benchmarks.md and of the README from the stored results."""
+    """Rewrite the tables of docs/benchmarks.md and the README, and the GPU's picture."""
     suites = {"cpu": tables, "gpu": tables, "growth": growth, "first-run": first_run}
     _rewrite(PAGE, suites | {"real": real.tables, "drop-in": drop_in})
     _rewrite(README, {"real": real.summary})
+    if on_card := _stored("gpu"):
+        picture.draw(on_card, PICTURE)
+
+
+def _stored(suite: str) -> list[Result]:
+    return [json.loads(path.read_text()) for path in sorted((RESULTS / suite).glob("*.json"))]
 
 
 def _rewrite(page: Path, suites: dict[str, Callable[[list[Result]], str]]) -> None:
     text = page.read_text(encoding="utf-8")
     for suite, render in suites.items():
-        results = [json.loads(p.read_text()) for p in sorted((RESULTS / suite).glob("*.json"))]
+        results = _stored(suite)
         body = render(results) if results else "Not measured."
         before, after = re.split(rf"(?s)(?<=<!-- {suite} -->).*(?=<!-- /{suite} -->)", text)
         text = f"{before}\n{body}\n{after}"
