@@ -14,7 +14,6 @@ _FLOAT32 = "`RidgeCV` fits float32 in float32, and the test needs float64's accu
 _TOLERANCE = "Two fits, each stopped by its `tol` or `max_iter`, differ by more than is allowed."
 _CONVENTION = "Another choice between tied splits, or for a constant target or a tiny feature."
 _ATTRIBUTE = "An attribute is missing or dense: `sparse_coef_`, `dual_gap_`, `support_vectors_`."
-_WARM_START = "`warm_start` has no effect in `HuberRegressor`."
 
 _BY_ERROR = {
     r"DecisionTreeRegressor does not support": _TREE,
@@ -43,7 +42,6 @@ _BY_TEST = {
         "sparse_coef multi_task_lasso_and_enet multi_task_lasso_readonly_data "
         "sparse_fit_support_vectors_empty"
     ),
-    _WARM_START: "huber_warm_start",
 }
 _INEXACT_IN_FLOAT32 = ("ridge_gcv_vs_ridge_loo_cv", "regularization_limits_ridge_gcv")
 
