@@ -18,6 +18,7 @@ from jaxreg.design import sum_over_tiles, weighted_mean
 from jaxreg.runtime import program
 from jaxreg.runtime.linalg import add_diagonal, eps_of, matmul, safe_divide, safe_sqrt
 from jaxreg.solvers.held_out.problem import HeldOut, Problem, is_lost
+from jaxreg.solvers.sweep_operator import Pivot, noise
 
 _MOST_ROWS = 16
 _LEAST_SHARE = 0.003
@@ -48,15 +49,12 @@ class _Segment(NamedTuple):
 
 
 def _pivot(swept: Array, k: Array, enters: Array) -> Array:
-    """A sweep on column k, or a reverse sweep."""
-    row = swept[k]
-    new_row = (jnp.where(enters, row, -row) / row[k]).at[k].set(-1 / row[k])
-    return (swept - row[:, None] * (row / row[k])[None]).at[k].set(new_row).at[:, k].set(new_row)
+    return Pivot.on(k, swept[k], enters).applied(swept)
 
 
 def _is_independent(swept: Array) -> Bool[Array, " m"]:
     """Whether a column outside the active set is also outside its span."""
-    return jnp.diagonal(swept) > eps_of(swept) ** (2 / 3)
+    return jnp.diagonal(swept) > noise(swept)
 
 
 def _swept_on(gram: Array, active: Array) -> tuple[Array, Array]:

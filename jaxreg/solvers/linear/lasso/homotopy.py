@@ -24,7 +24,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxreg.runtime.linalg import eps_of, matmul, safe_divide
+from jaxreg.runtime.linalg import matmul, safe_divide
+from jaxreg.solvers import sweep_operator
 
 _PIVOTS_A_COLUMN = 16
 """Far more than a path needs. It ends a cycle among tied columns."""
@@ -57,11 +58,6 @@ class _State(NamedTuple):
     n_pivots: Int[Array, ""]
 
 
-def _noise(like: Array) -> float:
-    """A share of a swept entry that may be no more than the rounding of all pivots so far."""
-    return float(eps_of(like) ** (2 / 3))
-
-
 def _next_knot(segment: _Segment, l1: Array, positive: bool) -> _Knot:
     """The greatest α at which a column's slack, which is linear in α, falls to 0.
 
@@ -76,7 +72,7 @@ def _next_knot(segment: _Segment, l1: Array, positive: bool) -> _Knot:
 
     may_leave = (l1 > 0) | positive
     # A column in the span of A has a correlation in proportion to α, so it never needs to enter.
-    may_enter = segment.diagonal > _noise(l1)
+    may_enter = segment.diagonal > sweep_operator.noise(l1)
     alpha = jnp.where((slack_at_0 < 0) & jnp.where(active, may_leave, may_enter), alpha, 0)
     column = lax.argmax(alpha, 0, jnp.int32)
     return _Knot(alpha[column], column, segment.swept[column])
@@ -92,9 +88,8 @@ def _pivot(segment: _Segment, knot: _Knot, l1: Array) -> _Segment:
 
     pivot = knot.row[k]
     direction = jnp.where(enters, 1, -1)
-    multiplier = knot.row / pivot
-    new_row = jnp.where(others, direction * multiplier, -1 / pivot)
-    eliminated = segment.swept - knot.row[:, None] * multiplier[None]
+    sweep = sweep_operator.Pivot.on(k, knot.row, enters)
+    multiplier = sweep.multiplier
 
     def swept(vector: Array, at_k: Array) -> Array:
         """A right-hand side, which changes as a further column of the matrix would."""
@@ -104,8 +99,8 @@ def _pivot(segment: _Segment, knot: _Knot, l1: Array) -> _Segment:
     rate = swept(segment.rate, segment.rate[k] - l1[k] * new_sign)
     rate = jnp.where(others, rate, rate + l1[k] * old_sign)
     return _Segment(
-        swept=eliminated.at[k].set(new_row).at[:, k].set(new_row),
-        diagonal=jnp.where(others, segment.diagonal - knot.row * multiplier, new_row),
+        swept=sweep.applied(segment.swept),
+        diagonal=jnp.where(others, segment.diagonal - knot.row * multiplier, sweep.new_row),
         offset=swept(segment.offset, segment.offset[k]),
         rate=rate,
         sign=jnp.where(others, segment.sign, new_sign),
@@ -154,5 +149,5 @@ def follow(
     )
     first = _next_knot(empty, l1, positive)
     # A grid of alphas often starts at the first knot, where rounding must not let a column in.
-    first = first._replace(alpha=first.alpha * (1 - _noise(l1)))
+    first = first._replace(alpha=first.alpha * (1 - sweep_operator.noise(l1)))
     return lax.scan(descend_to, _State(empty, first, jnp.int32(0)), alphas)[1]
