@@ -58,8 +58,8 @@ class Start(NamedTuple):
     """Whether that Hessian uses every row."""
 
 
-def _starting_eta(p: Problem) -> tuple[Array, Array, Array]:
-    """A valid eta for every row, with the context's `unit` and `unbounded`."""
+def _starting_eta(p: Problem) -> tuple[Array, Array, Array, Bool[Array, ""]]:
+    """A valid eta for each row, the context's `unit` and `unbounded`, and if it is `p.start`'s."""
     low, high = (jnp.asarray(edge, p.y.dtype) for edge in p.family.mean_range)
     mean = weighted_mean(p.y, p.w)
     usable = (low < mean) & (mean < high) & jnp.isfinite(p.link.predictor(mean))
@@ -71,10 +71,10 @@ def _starting_eta(p: Problem) -> tuple[Array, Array, Array]:
     near = p.link.predictor((p.y + mean) / 2)
     unbounded = jnp.isinf(p.link.predictor(low)) & jnp.isinf(p.link.predictor(high))
     eta = jnp.where(unbounded & jnp.isfinite(near) & (p.w > 0), near, flat)
-    if p.start is not None:
-        earlier, is_valid = _earlier_eta(p, p.start)
-        eta = jnp.where(is_valid & (p.w > 0), earlier, eta)
-    return eta, unit, unbounded
+    if p.start is None:
+        return eta, unit, unbounded, jnp.bool_(False)
+    earlier, is_warm = _earlier_eta(p, p.start)
+    return jnp.where(is_warm & (p.w > 0), earlier, eta), unit, unbounded, is_warm
 
 
 def _earlier_eta(p: Problem, earlier: Point) -> tuple[Array, Bool[Array, ""]]:
@@ -85,20 +85,19 @@ def _earlier_eta(p: Problem, earlier: Point) -> tuple[Array, Bool[Array, ""]]:
     return eta, at_earlier <= at_flat
 
 
-def _warmed(p: Problem, cold: Start) -> Start:
-    """The start at `p.start`, if there is one that is valid."""
+def _warmed(p: Problem, is_warm: Bool[Array, ""], cold: Start) -> Start:
+    """The start at `p.start`, if there is one and `is_warm`."""
     if p.start is None:
         return cold
-    is_valid = _earlier_eta(p, p.start)[1]
     warm = Point(p.start.coef, p.start.level + matmul(cold.centre, p.start.coef))
-    context = cold.context._replace(shift=jnp.where(is_valid, 0, cold.context.shift))
-    point = jax.tree.map(lambda a, b: jnp.where(is_valid, a, b), warm, cold.point)
+    context = cold.context._replace(shift=jnp.where(is_warm, 0, cold.context.shift))
+    point = jax.tree.map(lambda a, b: jnp.where(is_warm, a, b), warm, cold.point)
     return cold._replace(context=context, point=point)
 
 
 def prepare(p: Problem) -> Start:
     """The starting point, the first Hessian and the context."""
-    eta, unit, unbounded = _starting_eta(p)
+    eta, unit, unbounded, is_warm = _starting_eta(p)
     sample = reuse.draw_sample(p)
     centre, level = jnp.zeros_like(p.l1), jnp.zeros_like(unit)
     if p.fit_intercept:
@@ -113,7 +112,8 @@ def prepare(p: Problem) -> Start:
     if p.wide:
         norm = jnp.sqrt(weighted_variance(p.X, p.w, centre))
         context = Context(shift=shift, escape=escape, norm=norm, unit=unit, unbounded=unbounded)
-        return _warmed(p, Start(context, centre, point, hessian=None, exact=jnp.bool_(True)))
+        cold = Start(context, centre, point, hessian=None, exact=jnp.bool_(True))
+        return _warmed(p, is_warm, cold)
 
     H, null, exact = reuse.first_hessian(p, p.share * terms_at(p, eta).expected, centre, sample)
     context = Context(
@@ -126,7 +126,7 @@ def prepare(p: Problem) -> Start:
         sample=sample,
         suspect=p.smooth & (null.delicate | jnp.any(null.basis != 0)),
     )
-    return _warmed(p, Start(context, H.centre, point, hessian=H, exact=exact))
+    return _warmed(p, is_warm, Start(context, H.centre, point, hessian=H, exact=exact))
 
 
 def whitened(p: Problem, context: Context, H: Hessian | None) -> Context:
