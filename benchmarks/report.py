@@ -120,8 +120,7 @@ def publish() -> None:
     suites = {"cpu": tables, "gpu": tables, "growth": growth, "first-run": first_run}
     _rewrite(PAGE, suites | {"real": real.tables, "drop-in": drop_in})
     _rewrite(README, {"real": real.summary})
-    if on_card := _stored("gpu"):
-        picture.draw(on_card, PICTURE)
+    picture.draw(_stored("gpu"), PICTURE)
 
 
 def _stored(suite: str) -> list[Result]:
